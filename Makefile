@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The tests need no GPU build of PyTorch; name another release here if you want one.
+TORCH ?= torch==2.13.0
+
+.PHONY: run test test-oracles test-gpu lint
+
+run: $(VENV)/.base
+	$(BIN)/roller gemm --m 129 --n 77 --k 352 --type-a fp4 --type-b fp4 --pre-swizzle
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not oracle"
+
+test-oracles: $(VENV)/.oracles
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m oracle
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -m gpu
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[cuda,dev,examples]"
+	touch $@
+
+$(VENV)/.oracles: $(VENV)/.dev
+	$(BIN)/pip install --quiet --editable ".[oracles]"
+	touch $@
