@@ -1,7 +1,8 @@
 """What lowering hands to a runtime: compiled kernels, and how to launch them for one call."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from roller.ops.expr import Index
 
@@ -68,8 +69,13 @@ class Binary:
     symbol: str
     llvm_ir: str
     assembly: str  # the AMD listing with its descriptor, or PTX
-    code_object: bytes  # .hsaco or cubin; empty for PTX when the `cuda` extra is missing
+    make_code_object: Callable[[], bytes] = field(repr=False, compare=False)
     stats: Mapping[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def code_object(self) -> bytes:
+        """The .hsaco or cubin; empty for PTX when the `cuda` extra is missing."""
+        return self.make_code_object()
 
 
 @dataclass(frozen=True)
