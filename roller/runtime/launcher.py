@@ -1,0 +1,91 @@
+"""One call's kernels, ready to be queued on a GPU again and again with other addresses and scalars."""
+
+import ctypes
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from roller.lowering.variant import Binary, Integer, Pointer, ScalarBits, Schedule
+from roller.runtime.cuda import CudaGpu, EncodedTensorMap
+from roller.runtime.gpu import Gpu
+from roller.runtime.scratch import Arrangement, scratch_of
+
+
+class Launcher:
+    """Takes one *word* for each of `names`: a tensor's address, or a scalar's bits.
+
+    The kernels' parameters all point into one array of words, so a single write patches every launch. A tensor
+    that is not among the names is null. `given_scratch` names the word that replaces each region of scratch, if any.
+    """
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        binaries: Mapping[str, Binary],
+        schedule: Schedule,
+        names: Sequence[str],
+        given_scratch: Mapping[int, str],
+    ) -> None:
+        launches = [launch for launch in schedule.launches if launch.workgroups]
+        arrangement = Arrangement.of(schedule)
+        slots = {name: slot for slot, name in enumerate([*names, *arrangement.places])}
+        self._gpu = gpu
+        self._words = (ctypes.c_uint64 * (len(slots) + sum(len(launch.arguments) for launch in launches)))()
+        self._write_words = struct.Struct(f"{len(names)}Q").pack_into
+        self._written: Sequence[int] | None = None
+
+        sizes = [0 if region in given_scratch else size for region, size in enumerate(arrangement.sizes)]
+        self._scratch_sizes = (sizes[0], sizes[1]) if launches and any(sizes) else None
+        self._scratch = scratch_of(gpu)
+        self._regions: tuple[int, ...] = (0, 0)
+        self._given_scratch = {region: slots[name] for region, name in given_scratch.items()}
+        self._temporaries = [(slots[name], *place) for name, place in arrangement.places.items()]
+
+        self._maps: list[tuple[int, EncodedTensorMap]] = []
+        self._parameters: list[Any] = []
+        self._submitters = []
+        spare = iter(range(len(slots), len(self._words)))
+        with gpu.lock, gpu.current():
+            for launch in launches:
+                pointers = []
+                for argument in launch.arguments:
+                    slot = next(spare)
+                    if isinstance(argument, Integer):
+                        self._words[slot] = argument.value
+                    else:
+                        slot = slots.get(argument.name if isinstance(argument, ScalarBits) else argument.tensor, slot)
+                    if isinstance(argument, Integer | Pointer | ScalarBits):
+                        pointers.append(ctypes.addressof(self._words) + 8 * slot)
+                    else:
+                        self._maps.append((slot, tensor_map := EncodedTensorMap(cast(CudaGpu, gpu), argument)))
+                        pointers.append(tensor_map.location)
+                self._parameters.append(parameters := (ctypes.c_void_p * len(pointers))(*pointers))
+                self._submitters.append(gpu.submitter(binaries[launch.symbol], launch, ctypes.addressof(parameters)))
+
+    def __call__(self, words: Sequence[int], stream: int) -> None:
+        """`words` must not be changed afterwards: the same object is taken to hold the same words."""
+        gpu = self._gpu
+        with gpu.lock:
+            previous = gpu.enter()
+            try:
+                regions = self._scratch.regions(stream, self._scratch_sizes) if self._scratch_sizes else self._regions
+                if words is not self._written or regions is not self._regions:
+                    self._patch(words, regions)
+                for submit in self._submitters:
+                    submit(stream)
+            finally:
+                if previous is not None:
+                    gpu.leave(previous)
+
+    def _patch(self, words: Sequence[int], regions: tuple[int, ...]) -> None:
+        memory, self._written = self._words, None
+        self._write_words(memory, 0, *words)
+        if regions is not self._regions or self._given_scratch:
+            for slot, region, offset in self._temporaries:
+                given = self._given_scratch.get(region)
+                memory[slot] = (regions[region] if given is None else words[given]) + offset
+            self._regions = regions
+        for slot, tensor_map in self._maps:
+            if memory[slot] != tensor_map.address:
+                tensor_map.point_at(memory[slot])
+        self._written = words

@@ -1,0 +1,88 @@
+"""What reaches the NVIDIA driver through the real cuda-bindings."""
+
+import shutil
+import struct
+
+import pytest
+
+from roller.lowering import toolchain
+from roller.lowering.variant import Integer, Launch, Pointer, ScalarBits, Schedule, Temporary, TensorMap
+from roller.runtime import DeviceError, gpus
+from roller.runtime.launcher import Launcher
+from roller.runtime.scratch import scratch_of
+from tests.runtime import stand_in
+
+ARGUMENTS = (
+    TensorMap("A", 2, (96, 40), (256,), (64, 8), 128),
+    Pointer("D"),
+    Pointer("left out"),
+    ScalarBits("alpha"),
+    Integer(2**33 + 5, 64),
+    Pointer("sums"),
+    Pointer("flags"),
+)
+SCHEDULE = Schedule(
+    (
+        Launch("first", ARGUMENTS, 0, 32),
+        Launch("first", ARGUMENTS, 6, 384, dynamic_shared_bytes=200_000, cluster=2, overlaps_previous=True),
+    ),
+    (Temporary("other", 100), Temporary("sums", 1000), Temporary("flags", 8, zeroed=True)),
+)
+
+
+def drive(folder):
+    driver = stand_in.Cuda(folder)
+    driver.parameter_sizes["first"] = (128, 8, 8, 4, 8, 8, 8)
+    (gpu,) = gpus("nvidia")
+    assert (str(gpu), gpu.units) == ("sm_90a (Stand-in H100)", 132)
+    binary = toolchain.assemble("define ptx_kernel void @first() { ret void }", "first", "sm_90a")
+    launcher = Launcher(gpu, {"first": binary}, SCHEDULE, ["alpha", "A", "D"], {})
+
+    def launch(words, stream):
+        launcher(words, stream)
+        assert driver.launches[-1].stream == stream
+        tensor_map, *rest = driver.launches[-1].arguments
+        return (*struct.unpack_from("QQ", tensor_map), *(int.from_bytes(raw, "little") for raw in rest))
+
+    *passed, sums, flags = launch([77, 0x7F00_0000_1000, 0x7F00_0000_2000], 0)
+    assert passed == [0x7F00_0000_1000, 2**21 - 1, 0x7F00_0000_2000, 0, 77, 2**33 + 5]
+    (only,) = driver.launches
+    assert only.image == binary.code_object
+    assert (only.grid, only.block, only.shared_bytes) == ((6, 1, 1), (384, 1, 1), 200_000)
+    assert only.attributes == {4: (2, 1, 1), 6: (1, 0, 0)}
+    assert driver.tensor_maps == [(1, (96, 40), (256,), (64, 8), 0, 3, 3, 0)]
+    assert driver.bytes_at(sums - 256, 1256).size
+    assert not driver.bytes_at(flags, 8).any()
+
+    words = [78, 0x3000, 0x4000]
+    assert launch(words, 0) == (0x3000, 2**21 - 1, 0x4000, 0, 78, 2**33 + 5, sums, flags)
+    side = 0x7F12_3456_7890
+    scratches = [(sums, flags), launch(words, side)[-2:]]
+    for _ in range(2):
+        driver.begin_capture(side)
+        scratches.append(launch(words, side)[-2:])
+        assert launch(words, side)[-2:] == scratches[-1]
+        assert driver.fills[-1] == (scratches[-1][1], side)
+        del driver.captures[side]
+    assert len({address for pair in scratches for address in pair}) == 8
+    assert launch(words, side)[-2:] == scratches[1]
+
+    driver.destroy_graph(1)
+    driver.begin_capture(side)
+    assert launch(words, side)[-2:] == scratches[2]
+    del driver.captures[side]
+    scratch_of(gpu).release()
+    assert len(driver.blocks) == 4  # two graphs live
+    assert driver.mode == 0
+
+    driver.current = 0xBEEF
+    driver.failures["LaunchKernelEx"] = 701
+    with pytest.raises(DeviceError, match=r"launching first .* CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, said the stand-in"):
+        launch(words, 0)
+    assert driver.current == 0xBEEF
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler to build the stand-in")
+def test_launches_tensor_maps_and_scratch(tmp_path):
+    pytest.importorskip("cuda.bindings")
+    stand_in.run_alone("tests.runtime.test_cuda_stand_in", "drive", tmp_path)
