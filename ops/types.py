@@ -1,6 +1,7 @@
 """Number formats: what each code means, and how a number is rounded to a code."""
 
 import functools
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,13 +9,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .errors import RollerError, unknown
+from roller.ops.errors import RollerError, unknown
 
-# "ieee": top exponent, mantissa not 0. "ones": every exponent and mantissa bit set. "negative_zero": the sign bit alone.
+# "ieee": top exponent, mantissa not 0. "ones": all exponent and mantissa bits set. "negative_zero": only the sign bit.
 NanEncoding = Literal["ieee", "ones", "negative_zero", "none"]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class DataType:
     """A number format. A *code* is the unsigned integer that holds one value's bits."""
 
@@ -32,11 +33,14 @@ class DataType:
     def __repr__(self) -> str:
         return self.name
 
+    def __eq__(self, other: object) -> bool:
+        return self.name == (other.name if isinstance(other, DataType) else other)
+
     def __hash__(self) -> int:
         return hash(self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return data_type, (self.name,)  # keeps `dtype is FP4` true after a copy or a pickle
+        return storage_type, (self.name,)  # keeps `dtype is FP4` true after a copy or a pickle
 
     @property
     def is_float(self) -> bool:
@@ -86,8 +90,8 @@ class DataType:
     def encode(self, values: ArrayLike) -> NDArray[Any]:
         """The nearest code to each value, in one rounding, with ties to the even code.
 
-        Types of 8 bits or fewer saturate, even from infinity; wider floats overflow to infinity. A type with no NaN gives it
-        the largest value. An unsigned float takes the magnitude. Integers saturate, and give NaN 0.
+        Types of 8 bits or fewer saturate, even from infinity; wider floats overflow to infinity. A type with no NaN
+        gives it the largest value. An unsigned float takes the magnitude. Integers saturate, and give NaN 0.
         """
         with np.errstate(invalid="ignore", over="ignore"):
             wide = np.asarray(values, dtype=np.float64)
@@ -170,6 +174,22 @@ _SPELLINGS = {
     **{"fp4x8": FP4, "fp6x16": FP6, "bf6x16": BF6, "float4_e2m1fn_x2": FP4},
     **{"e2m1": FP4, "e2m3": FP6, "e3m2": BF6, "e5m2": BF8},
 }
+
+
+# Arrays of these can be laid out and saved, but no kernel computes with them.
+_STORAGE_ONLY = {
+    **{
+        name: DataType(name, info.bits, 0, 0, 0, info.min < 0, info.max, False, "none", np.dtype(name))
+        for name in ("int8", "int16", "int64", "uint64")
+        for info in [np.iinfo(name)]
+    },
+    "float64": DataType("float64", 64, 11, 52, 1023, True, sys.float_info.max, True, "ieee", np.dtype(np.float64)),
+}
+
+
+def storage_type(x: object) -> DataType:
+    """As `data_type`, but also takes the types that can only be stored, such as int64."""
+    return x if isinstance(x, DataType) else _STORAGE_ONLY.get(str(x).removeprefix("torch.")) or data_type(x)
 
 
 def data_type(x: object) -> DataType:
