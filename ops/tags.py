@@ -1,0 +1,133 @@
+"""Tags: the handles by which operations name their operands."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from .errors import RollerError
+
+if TYPE_CHECKING:
+    from .command import Command
+    from .types import DataType
+
+
+class Ref(int):
+    """A tag as the operations inside a Command hold it: an int that is told apart from a number by its class."""
+
+    __slots__ = ()
+
+
+class Tag:
+    """The result of one operation. Arithmetic, `<`, `>` and slicing add operations to its Command.
+
+    `==` compares tags, so that they work as keys; `eq` and `ne` compare their values.
+    """
+
+    __slots__ = ("command", "index")
+    __array_ufunc__ = None  # makes `np.float32(2) * tag` come here
+
+    def __init__(self, command: Command, index: int) -> None:
+        self.command = command
+        self.index = index
+
+    def __index__(self) -> int:
+        return self.index
+
+    def __hash__(self) -> int:
+        return hash(self.index)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Tag):
+            return other.command is self.command and other.index == self.index
+        return isinstance(other, int) and other == self.index
+
+    def __repr__(self) -> str:
+        return f"%{self.index}"
+
+    def __bool__(self) -> bool:
+        raise RollerError(f"{self} has no value until the kernel runs: use where(c, a, b), E_Min, E_Max, & and |")
+
+    def __iter__(self) -> Any:
+        raise TypeError(f"{self} is one tag and cannot be unpacked; a BlockQuantize's scales are its `.scales`")
+
+    @property
+    def dtype(self) -> DataType:
+        return self.command.dtype(self)
+
+    @property
+    def scales(self) -> Tag:
+        """The scales that a BlockQuantize yields beside its elements."""
+        return self.command.scales_of(self)
+
+    def __getitem__(self, key: Any) -> Tag:
+        return self.command.slice(self, key)
+
+    def __matmul__(self, other: Tag) -> Tag:
+        return self.command.multiply(self, other)
+
+    def __neg__(self) -> Tag:
+        return self.command.execute("neg", self)
+
+    def __abs__(self) -> Tag:
+        return self.command.execute("abs", self)
+
+    def __invert__(self) -> Tag:
+        return self.command.execute("not", self)
+
+    def __add__(self, other: Tag | float) -> Tag:
+        return self.command.execute("add", self, other)
+
+    def __radd__(self, other: float) -> Tag:
+        return self.command.execute("add", other, self)
+
+    def __sub__(self, other: Tag | float) -> Tag:
+        return self.command.execute("sub", self, other)
+
+    def __rsub__(self, other: float) -> Tag:
+        return self.command.execute("sub", other, self)
+
+    def __mul__(self, other: Tag | float) -> Tag:
+        return self.command.execute("mul", self, other)
+
+    def __rmul__(self, other: float) -> Tag:
+        return self.command.execute("mul", other, self)
+
+    def __truediv__(self, other: Tag | float) -> Tag:
+        return self.command.execute("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Tag:
+        return self.command.execute("div", other, self)
+
+    def __pow__(self, exponent: int) -> Tag:
+        if not isinstance(exponent, int) or not 1 <= exponent <= 8:
+            raise RollerError(f"{self} ** {exponent!r}: the power must be a whole number from 1 to 8")
+        return self if exponent == 1 else self ** (exponent - 1) * self
+
+    def __and__(self, other: Tag | int) -> Tag:
+        return self.command.execute("and", self, other)
+
+    def __or__(self, other: Tag | int) -> Tag:
+        return self.command.execute("or", self, other)
+
+    def __xor__(self, other: Tag | int) -> Tag:
+        return self.command.execute("xor", self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __gt__(self, other: Tag | float) -> Tag:
+        return self.command.execute("greater_than", self, other)
+
+    def __ge__(self, other: Tag | float) -> Tag:
+        return self.command.execute("greater_equal", self, other)
+
+    def __lt__(self, other: Tag | float) -> Tag:
+        return self.command.execute("less_than", self, other)
+
+    def __le__(self, other: Tag | float) -> Tag:
+        return self.command.execute("less_equal", self, other)
+
+    def eq(self, other: Tag | float) -> Tag:
+        return self.command.execute("equal", self, other)
+
+    def ne(self, other: Tag | float) -> Tag:
+        return self.command.execute("not_equal", self, other)
