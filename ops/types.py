@@ -189,14 +189,30 @@ _STORAGE_ONLY = {
 
 def storage_type(x: object) -> DataType:
     """As `data_type`, but also takes the types that can only be stored, such as int64."""
-    return x if isinstance(x, DataType) else _STORAGE_ONLY.get(str(x).removeprefix("torch.")) or data_type(x)
+    return x if isinstance(x, DataType) else _stored(_name_of(x))
+
+
+def _name_of(x: object) -> str:
+    if isinstance(x, np.dtype):
+        return _numpy_name(x)
+    return x.__name__ if isinstance(x, type) else str(x)
+
+
+@functools.cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # slow in NumPy, and every launch asks
+
+
+@functools.cache
+def _stored(name: str) -> DataType:
+    return _STORAGE_ONLY.get(name.removeprefix("torch.")) or _named(name)
 
 
 def data_type(x: object) -> DataType:
     """The type that `x` names: ours or rocRoller's name in any case, or a NumPy, ml_dtypes or torch dtype."""
-    if isinstance(x, DataType):
+    if isinstance(x, DataType) and x.name in TYPES:
         return x
-    return _named(x.__name__ if isinstance(x, type) else str(x))
+    return _named(_name_of(x))
 
 
 @functools.cache

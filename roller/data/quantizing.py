@@ -1,0 +1,162 @@
+"""Values to block-scaled elements and scales, and back."""
+
+import itertools
+import math
+from typing import Any, Literal, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roller.data import storing
+from roller.data.arrays import host_array, on_device
+from roller.data.bits import Bytes, byte_count, pack
+from roller.data.moves import COMPILED_FROM
+from roller.data.native import in_parallel
+from roller.data.packed import Packed
+from roller.data.quantizer import SOURCE_TYPES, Format, quantize_rows
+from roller.data.swizzle import as_packed
+from roller.ops.errors import RollerError
+from roller.ops.expr import ceil_div, round_up
+from roller.ops.layouts import plain
+from roller.ops.quantization import BLOCKS, check_format, dequantize_codes, quantize_codes, scale_shape
+from roller.ops.types import E4M3, E8M0, FP8, UINT8, DataType, data_type, storage_type
+
+Quantized = tuple[Packed, Packed]
+_TILE_VALUES = 1 << 20  # one pass reads a tile once from memory, and a second time from cache
+_DEFINED_AT_ONCE = 1 << 15
+
+
+@overload
+def quantize(
+    x: Any, dtype: object, axis: int = -1, block: int = 32, scale_type: object = "e8m0", mode: str | None = None
+) -> Quantized: ...
+
+
+@overload
+def quantize(
+    x: Any, dtype: object, axis: Literal["both"], block: int = 32, scale_type: object = "e8m0", mode: str | None = None
+) -> tuple[Quantized, Quantized]: ...
+
+
+def quantize(
+    x: Any, dtype: object, axis: int | str = -1, block: int = 32, scale_type: object = "e8m0", mode: str | None = None
+) -> Any:
+    """`x` as (elements, scales), with one scale for each `block` values along `axis`, one of the last two.
+
+    Both are plain Packed with `axis` contiguous. `mode` picks the e8m0 scale: "floor" (the default), "rceil", "even" or
+    "ceil". `axis="both"` reads `x` once and returns two such pairs: blocks along each row, then down each column.
+    """
+    form = Format(data_type(dtype), block, data_type(scale_type), mode)
+    check_format(form.dtype, block, form.scale_type, mode)
+    if isinstance(x, Packed) and not x.on_device:
+        x = np.asarray(x)
+    is_on_device = isinstance(x, Packed) or on_device(x)
+    values, source = (x, storage_type(x.dtype)) if is_on_device else host_array(x, "x")
+    if source.bits <= 8:
+        raise RollerError(f"x must hold numbers of 16 bits or more, not {source}: dequantise or convert it first")
+    shape = tuple(values.shape)
+    axes = (-1, -2) if isinstance(axis, str) and axis == "both" and len(shape) > 1 else (_block_axis(axis, shape),)
+    if is_on_device:
+        from roller.data import device
+
+        pairs = device.quantize(as_packed(values, what="x"), form, axes)
+    else:
+        pairs = [
+            (
+                Packed(elements, shape, form.dtype, layout),
+                Packed(scales, scale_shape(shape, along, block), form.scale_type, layout),
+            )
+            for along, (elements, scales) in zip(axes, _on_host(np.atleast_2d(values), source, form, axes), strict=True)
+            for layout in [plain("T" if along == -1 else "N")]
+        ]
+    return pairs[0] if len(pairs) == 1 else tuple(pairs)
+
+
+def _block_axis(axis: object, shape: tuple[int, ...]) -> int:
+    """`axis` as -1 or -2."""
+    choices = {a + shift: a for a in (-1, -2)[: len(shape)] for shift in (0, len(shape))}
+    if not isinstance(axis, int | np.integer) or axis not in choices:
+        raise RollerError(f"blocks run along one of the last two axes of shape {shape}, not along axis {axis!r}")
+    return choices[int(axis)]
+
+
+def _on_host(values: NDArray[Any], source: DataType, form: Format, axes: tuple[int, ...]) -> list[tuple[Bytes, Bytes]]:
+    """For each axis, elements and scales as stored: one row for each line of blocks."""
+    batch, (rows, cols) = values.shape[:-2], values.shape[-2:]
+    outputs = []
+    for axis in axes:
+        lines, length = (rows, cols) if axis == -1 else (cols, rows)
+        widths = byte_count(round_up(length, form.dtype.group), form.dtype), ceil_div(length, form.block)
+        elements, scales = (np.empty((*batch, lines, width), np.uint8) for width in widths)
+        outputs.append((elements, scales))
+    compiled = source in SOURCE_TYPES and values.size >= COMPILED_FROM // 2
+    width = max(1, min(cols, _TILE_VALUES if axes == (-1,) and values.strides[-1] == values.itemsize else 2048))
+    height = round_up(_TILE_VALUES // width, form.block)
+
+    def quantize_tile(corner: tuple[Any, ...]) -> None:
+        matrix, row, col = corner
+        tile = values[matrix][row : row + height, col : col + width]
+        for axis, (elements, scales) in zip(axes, outputs, strict=True):
+            lines, first, start = (tile, row, col) if axis == -1 else (tile.T, col, row)
+            stored = elements[matrix][first:, byte_count(start, form.dtype) :]
+            _quantize_lines(lines, source, form, stored, scales[matrix][first:, start // form.block :], compiled)
+
+    corners = itertools.product(np.ndindex(batch), range(0, rows, height), range(0, cols, width))
+    in_parallel(quantize_tile, list(corners), values.nbytes)
+    return outputs
+
+
+def _quantize_lines(
+    lines: NDArray[Any], source: DataType, form: Format, elements: Bytes, scales: Bytes, compiled: bool
+) -> None:
+    """Writes the top left corners of `elements` and `scales`."""
+    done = lines.shape[1] // form.block * form.block * compiled
+    if done:
+        whole = lines[:, :done]
+        if whole.strides[1] != whole.itemsize:
+            whole = storing.store(whole.view(source.code_dtype), source, plain().resolve(source)).reshape(
+                len(lines), -1
+            )
+            whole = whole.view(source.code_dtype)
+        quantize_rows(whole, source, form, elements, scales)
+    rest, elements, scales = (
+        lines[:, done:],
+        elements[:, byte_count(done, form.dtype) :],
+        scales[:, done // form.block :],
+    )
+    height = ceil_div(_DEFINED_AT_ONCE, max(rest.shape[1], 1))
+    for top in range(0, len(rest) if rest.size else 0, height):
+        codes, found = quantize_codes(rest[top : top + height], form.dtype, 1, form.block, form.scale_type, form.mode)
+        stored = pack(np.pad(codes, ((0, 0), (0, -codes.shape[1] % form.dtype.group))), form.dtype)
+        for output, part in ((elements, stored.reshape(len(codes), -1)), (scales, found)):
+            output[top : top + len(part), : part.shape[1]] = part
+
+
+def dequantize(
+    elements: Any, scales: Any, axis: int | None = None, block: int | None = None, dtype: object = "fp32"
+) -> NDArray[Any]:
+    """Each element times its block's scale, as a host array of `dtype`. The shapes tell the axis and the block.
+
+    Both may be in any layout. uint8 scales are e8m0 codes.
+    """
+    data, factors = as_packed(elements, what="elements"), as_packed(scales, what="scales")
+    scale_type = {UINT8: E8M0, FP8: E4M3}.get(factors.dtype, factors.dtype)
+    if data.dtype is UINT8:
+        raise RollerError("elements of uint8 do not tell their type: pass roller.Packed(bytes, shape, type)")
+    axes = (-1, -2)[: data.ndim] if axis is None else (_block_axis(axis, data.shape),)
+    blocks = BLOCKS[::-1] if block is None else (block,)
+    check_format(data.dtype, blocks[0], scale_type, None)
+    fitting = [(a, b) for a in axes for b in blocks if scale_shape(data.shape, a, b) == factors.shape]
+    if not fitting:
+        shapes = " or ".join(dict.fromkeys(str(scale_shape(data.shape, a, b)) for a in axes for b in blocks))
+        raise RollerError(f"elements of shape {data.shape} need scales of shape {shapes}, not {factors.shape}")
+    along, size = fitting[0]
+    wanted = storage_type(dtype)
+    codes, per_block = (np.moveaxis(packed.codes(), along, -1) for packed in (data, factors))
+    lines = math.prod(codes.shape[:-1])
+    result = np.empty(codes.shape, wanted.code_dtype)
+    out, codes, per_block = (array.reshape(lines, array.shape[-1]) for array in (result, codes, per_block))
+    height = ceil_div(_DEFINED_AT_ONCE, max(codes.shape[1], 1))
+    for band in (slice(top, top + height) for top in range(0, lines, height)):
+        out[band] = wanted.encode(dequantize_codes(codes[band], per_block[band], data.dtype, 1, size, scale_type))
+    return np.moveaxis(result, -1, along).view(wanted.numpy)
