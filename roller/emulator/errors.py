@@ -7,7 +7,7 @@ class EmulatorError(RollerError):
     """A kernel did something illegal, or something that the emulator does not model."""
 
 
-class Fault(EmulatorError):  # noqa: N818
+class Fault(EmulatorError):
     """Raised inside an instruction; the scheduler adds which instruction it was and where it ran."""
 
     def __init__(self, message: str, row: int = 0) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from roller.emulator.barriers import Barrier
 from roller.emulator.counters import SCALAR_REGISTERS, Counters, Operation
+from roller.emulator.errors import Fault
 from roller.emulator.lds import SharedMemory
 from roller.emulator.listing import Instruction, Kernel
 from roller.emulator.memory import Array, Memory
@@ -42,7 +43,7 @@ class Batch:
         self.lanes = kernel.architecture.lanes
         self.size = len(groups) * shape.waves_per_group
         self.scalars = np.full((SCALAR_REGISTERS, self.size), JUNK, np.uint32)
-        self.scc = np.zeros(self.size, bool)
+        self.scc = np.zeros((self.size, 1), bool)
         used = max(kernel.descriptor.get("next_free_vgpr", FIRST_AGPR), 3)
         ordinary = min(kernel.descriptor.get("accum_offset", used), used)
         count = FIRST_AGPR + used - ordinary if used > ordinary else used
@@ -52,10 +53,9 @@ class Batch:
         self.scratch = np.full(self.size * self.lanes * self.scratch_bytes, 0xFF, np.uint8)
         self.counters = Counters()
         self.barrier = Barrier(self.size, shape.waves_per_group)
-        self.cluster_barrier = Barrier(len(groups), shape.groups_per_cluster)
-        self.cluster_passed = np.zeros(self.size, np.int32)
+        self.cluster_barrier = Barrier(self.size, shape.groups_per_cluster, shape.waves_per_group)
         self.lds = SharedMemory(len(groups), shape.lds_bytes, shape.lds_granule, self.barrier)
-        self.saturate_f16 = bool(kernel.descriptor.get("fp16_overflow", 0))
+        self.saturates = np.full(self.size, kernel.descriptor.get("fp16_overflow", 0), bool)  # MODE.FP16_OVFL
         self.events = 0  # rises with whatever may let a blocked wave go on
         self.instruction = Instruction("", "", 0)
         self.fragments: dict[Any, tuple[int, Array]] = {}  # decoded matrix operands, with the registers they came from
@@ -79,7 +79,7 @@ class Batch:
 
 
 class Waves:
-    """Some waves of a batch. Vector values are (waves, lanes) arrays, scalar values (waves,)."""
+    """Some waves of a batch. Vector values are (waves, lanes) arrays, scalar values (waves, 1)."""
 
     def __init__(self, batch: Batch, bits: int) -> None:
         self.batch, self.bits = batch, bits
@@ -96,6 +96,11 @@ class Waves:
         words = self.mask_words(EXEC)
         self.active = None if words.min() == 0xFFFF_FFFF else to_lanes(words)
 
+    def require_all_lanes(self) -> None:
+        """For instructions that work on whole waves. A wave with no lane on merely skips them."""
+        if self.active is not None and (partly := self.active.any(axis=1) != self.active.all(axis=1)).any():
+            raise Fault("this instruction needs all lanes of its wave, but some are off", int(partly.argmax()))
+
     def mask_words(self, register: int) -> Array:
         words: Array = self.scalars[register : register + self.batch.lanes // 32, self.index]
         return words
@@ -106,7 +111,7 @@ class Waves:
         if count in (0, self.count):
             return self.bits if count else 0
         flags = np.zeros(self.batch.size, bool)
-        flags[self.index] = chosen
+        flags[self.index] = chosen.reshape(-1)
         return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
 
     def set_vector(self, register: int | slice, value: Any) -> None:
