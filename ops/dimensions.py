@@ -74,8 +74,8 @@ class Dimensions:
         self._vectors: set[int] = set()
         for tag, op in enumerate(cmd.operations):
             self.axes.append(self._axes_of(tag, op))
-        defaults = self._name_free_axes()
         self.sizes = dict(DEFAULT_SIZES)
+        defaults = self._name_free_axes()
         for name, size in sizes.items():
             if name in self.overrides:
                 cmd.argument(name, ops.Tensor)
@@ -118,6 +118,7 @@ class Dimensions:
             if isinstance(op, ops.T_Mul):
                 (*_, m, k), (*batch, _, n) = self.axes[op.a], self.axes[op.b]
                 roles += [("M", m), ("N", n), ("K", k)] + [("groups", axis) for axis in batch if op.groups is not None]
+        self.sizes |= {role: axis.root.size for role, axis in roles[:3] if axis.root.size is not None}
         for axes in reversed(self.axes):
             roles += zip(("N", "M", "batch"), reversed(axes), strict=False)
         defaults: dict[str, str] = {}
@@ -155,7 +156,7 @@ class Dimensions:
                 return self._elementwise(tag, op)
             case ops.BlockScale():
                 if op.block:
-                    _broadcast([axes[op.scale], _blocked(axes[op.data], op.block)])
+                    _equate(axes[op.scale], _blocked(axes[op.data], op.block))
                 return axes[op.data]
             case ops.T_Mul():
                 (*batch_a, m, k), (*batch_b, k_b, n) = axes[op.a], axes[op.b]
@@ -168,9 +169,10 @@ class Dimensions:
                 offsets.join(batch_b[0].derive(lambda count: count + 1, "+1"))
                 return m, n
             case ops.Store():
-                _broadcast([axes[op.value], axes[op.tensor]])
                 if op.rows is not None:
                     self._vector(op.rows).join(axes[op.value][0])
+                any_rows = op.rows is not None and self.cmd.name(op.tensor) in self.overrides
+                _equate(axes[op.value][any_rows:], axes[op.tensor][any_rows:])
                 return axes[op.value] or axes[op.tensor]
             case ops.Slice():
                 *batch, rows, cols = axes[op.source]
@@ -204,6 +206,12 @@ def _broadcast(operands: list[tuple[_Axis, ...]]) -> tuple[_Axis, ...]:
             full[0].join(axis)
         result.append(full[0])
     return tuple(reversed(result))
+
+
+def _equate(first: tuple[_Axis, ...], second: tuple[_Axis, ...]) -> None:
+    _broadcast([first[:-2], second[:-2]])
+    for one, other in zip(first[-2:], second[-2:], strict=False):
+        one.join(other)
 
 
 def _blocked(axes: tuple[_Axis, ...], block: tuple[int, int]) -> tuple[_Axis, ...]:

@@ -10,12 +10,12 @@ from .elementwise import XOp
 from .errors import RollerError, unknown
 from .layout import Layout
 from .node import Node, Operand, TypeName
-from .types import DataType, data_type
+from .quantization import check_format
+from .types import E8M0, DataType, data_type
 
 MAX_NAME_LENGTH = 256
 MAX_SIZE = 2**31 - 1  # along one axis
 MAX_BLOCK = 2**16
-QUANTIZE_MODES = ("floor", "rceil", "even", "ceil")
 
 
 def whole_numbers(what: str, values: Any, counts: tuple[int, ...], largest: int) -> tuple[int, ...]:
@@ -322,13 +322,14 @@ class BlockQuantize(Derived):
     type: TypeName
     block: tuple[int, int] = (1, 32)
     scale_type: TypeName = "e8m0"
-    mode: str = "floor"
+    mode: str | None = None  # "floor" for e8m0 scales
     type_fields = ("type", "scale_type")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("block", whole_numbers("BlockQuantize: block", self.block, (2,), MAX_BLOCK))
-        self._set("mode", _choice("quantisation mode", self.mode, QUANTIZE_MODES))
+        check_format(self.type, max(self.block), self.scale_type, self.mode)
+        self._set("mode", self.mode or ("floor" if self.scale_type is E8M0 else None))
         if min(self.block) != 1:
             raise RollerError(f"BlockQuantize: a block runs along one axis, as (1, 32) or (32, 1), not {self.block}")
 

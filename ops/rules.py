@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from . import elementwise as xops
 from . import operations as ops
 from .errors import RollerError
-from .types import BF16, BOOL, ELEMENT_TYPES, FP16, FP32, INT32, SCALE_TYPES, UINT32, DataType, data_type
+from .quantization import QUANTIZED_TYPES
+from .types import BF16, BOOL, FP16, FP32, INT32, SCALE_TYPES, UINT32, DataType, data_type
 
 if TYPE_CHECKING:
     from .command import Command
@@ -69,7 +70,7 @@ def value_of(cmd: Command, op: ops.Operation) -> Value:
                 raise RollerError(f"{cmd.describe(op.source)} is a batch; rows are gathered from one matrix")
             return Value(cmd.dtype(op.source))
         case ops.BlockQuantize():
-            return _block_quantize(cmd, op)
+            return replace(_matrix(cmd, op.source, floats=True), dtype=op.type)
         case ops.RandomNumberGenerator():
             _seed(cmd, op.seed)
             if not cmd.values[op.seed].uniform:
@@ -165,14 +166,6 @@ def _product(cmd: Command, op: ops.T_Mul) -> Value:
     return Value(op.acc, groups=cmd.source(op.groups))
 
 
-def _block_quantize(cmd: Command, op: ops.BlockQuantize) -> Value:
-    if op.type not in ELEMENT_TYPES or op.type.bits > 8:
-        raise RollerError(f"its elements must be floats of 8 bits or fewer, not {op.type}")
-    if op.scale_type not in SCALE_TYPES:
-        raise RollerError(f"its scales must be e8m0, e4m3 or e5m3, not {op.scale_type}")
-    return replace(_matrix(cmd, op.source, floats=True), dtype=op.type)
-
-
 def _elementwise(cmd: Command, op: xops.XOp) -> Value:
     values = [cmd.values[tag] for tag in op.operands]
     groups = {value.groups for value in values} - {None}
@@ -193,7 +186,7 @@ def _result_type(cmd: Command, op: xops.XOp) -> DataType:
             return data_type(op.type)
         case xops.E_StochasticRoundingCvt():
             _seed(cmd, op.seed)
-            if op.type not in ELEMENT_TYPES or op.type.bits > 8:
+            if op.type not in QUANTIZED_TYPES:
                 raise RollerError(f"it rounds to floats of 8 bits or fewer, not to {op.type}")
             return data_type(op.type)
         case xops.E_RandomNumber():

@@ -1,0 +1,27 @@
+"""A kit for testing graphs: seeded inputs, a checked run, an element-wise bound and assertions on structure."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from roller.testing.bounds import accumulation_error as accumulation_error
+    from roller.testing.compare import assert_close as assert_close
+    from roller.testing.compare import assert_product_close as assert_product_close
+    from roller.testing.inputs import make_inputs as make_inputs
+    from roller.testing.random_graphs import random_command as random_command
+
+# Loaded on first use, because pytest imports this package, for its plugin, in every project.
+_MODULES = {
+    "bounds": ["accumulation_error"],
+    "compare": ["assert_close", "assert_product_close"],
+    "inputs": ["make_inputs"],
+    "random_graphs": ["random_command"],
+}
+__all__ = [name for names in _MODULES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
