@@ -77,7 +77,7 @@ def set_initial_registers(batch: Batch, arguments: bytes, geometry: Geometry) ->
     group = np.repeat(batch.groups, batch.shape.waves_per_group, axis=0)
     if batch.kernel.architecture.generation == 9:
         system = [group[:, i] for i, axis in enumerate("xyz") if descriptor.get(f"system_sgpr_workgroup_id_{axis}")]
-        system += [0] * descriptor.get("system_sgpr_private_segment_wavefront_offset", 0)
+        system += [0 * member] * descriptor.get("system_sgpr_private_segment_wavefront_offset", 0)
         for register, value in enumerate(system, descriptor.get("user_sgpr_count", len(user) // 4)):
             scalars[register] = value
         return

@@ -99,7 +99,8 @@ class _Reader:
             else:
                 self.symbols[label[1]] = CONSTANTS + len(self.constants)
         elif line.startswith("."):
-            self._directive(*(line.split(None, 1) + [""])[:2])
+            name = line.split()[0]
+            self._directive(name, line[len(name) :].strip())
         elif self.section.startswith(".text") and (text := line.partition(";")[0].strip()):
             if self.code_as_data:
                 if bytes(self.code_as_data) not in ENTRY_SEQUENCE:

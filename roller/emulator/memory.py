@@ -1,14 +1,14 @@
 """Global memory: host arrays mapped, in place, far apart in a 48-bit address space."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from roller.emulator.errors import EmulatorError, Fault
 
-Array = NDArray[Any]
+# NumPy's stubs lose the dtype in most arithmetic, so the name documents and does not constrain.
+Array: TypeAlias = Any
 
 SLOT_BITS = 38
 SLOTS = 1 << (47 - SLOT_BITS)

@@ -122,7 +122,7 @@ class Waves:
 
     def spread(self, value: Any) -> Array:
         """A constant, scalar or vector value with one entry for each lane."""
-        return value if value.shape == self.shape else np.broadcast_to(value, self.shape)  # type: ignore[no-any-return]
+        return value if value.shape == self.shape else np.broadcast_to(value, self.shape)
 
     def issue(self, queue: str, registers: int = 0, on_completion: Callable[[int], None] | None = None) -> None:
         self.batch.counters.issue(queue, Operation(self.batch.instruction, self.bits, registers, on_completion))

@@ -7,6 +7,7 @@ import numpy as np
 from roller.emulator.barriers import NEVER
 from roller.emulator.counters import QUEUES
 from roller.emulator.errors import Fault
+from roller.emulator.isa import syntax
 from roller.emulator.isa.operands import Decoder
 from roller.emulator.isa.registry import instruction
 from roller.emulator.memory import CODE, Array
@@ -206,7 +207,7 @@ def get_hardware_register(decoder: Decoder) -> Run:
     name, offset, size = _hardware_field(decoder.tokens[1])
     if not name.endswith("IB_STS2"):
         raise Fault(f"the emulator does not model {name}")
-    write = decoder.writer(decoder.operands[0], "b32")
+    write = decoder.writer(syntax.operand(decoder.tokens[0]), "b32")
 
     def run(waves: Waves) -> None:
         shape = waves.batch.shape

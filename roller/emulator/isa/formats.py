@@ -41,7 +41,7 @@ def bits(name: str) -> int:
 def values(name: str) -> Array:
     """The value of each code of a format of at most 16 bits."""
     width, dtype = FORMATS[name]
-    codes = np.arange(1 << width, dtype=np.uint16 if width > 8 else np.uint8)
+    codes: Array = np.arange(1 << width, dtype=np.uint16 if width > 8 else np.uint8)
     if name != "e5m3":
         return codes.view(dtype).astype(np.float64)
     exponent = (codes >> 3).astype(int)  # unsigned, bias 15, no infinity
@@ -87,7 +87,7 @@ def encode(numbers: Array, name: str, saturate: Any = False) -> Array:
     """Round to nearest even. Formats with no NaN always saturate; 8-bit ones do where `saturate` is true."""
     width, dtype = FORMATS[name]
     if width <= 8:
-        top = float(ml_dtypes.finfo(dtype).max)
+        top = values(name)[np.isfinite(values(name))].max()
         limited = np.copysign(np.fmin(abs(numbers), top), numbers)
         numbers = limited if width < 8 else np.where(saturate & np.isfinite(numbers), limited, numbers)
     return pack(numbers.astype(dtype).view(np.uint8), width)

@@ -35,7 +35,7 @@ def _source_offset(decoder: Decoder, source: Operand, size: int, scaled: bool) -
     if size > 2:
         return 0
     if "src0_sel" in decoder.modifiers:
-        return SDWA_FIELDS[decoder.modifiers["src0_sel"]][0] // 8
+        return SDWA_FIELDS[decoder.modifiers["src0_sel"]].shift // 8
     selection = decoder.flags("op_sel")
     if size == 2:
         return 2 * (selection[0] if source.half is None else source.half)

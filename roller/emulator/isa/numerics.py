@@ -1,6 +1,8 @@
 """Arithmetic that NumPy lacks, on arrays of any shape."""
 
+import math
 from collections.abc import Callable
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
@@ -13,7 +15,7 @@ TINY = np.finfo(np.float32).tiny
 
 
 def width(x: Array) -> int:
-    return 8 * x.itemsize
+    return 8 * int(x.itemsize)
 
 
 def unsigned(x: Array) -> Array:
@@ -108,31 +110,32 @@ def median(a: Array, b: Array, c: Array) -> Array:
     return np.where((a != a) | (b != b) | (c != c), least(a, b, c), middle)
 
 
-def _sum_error(a: Array, b: Array, total: Array) -> Any:
-    part = total - a
-    return (a - (total - part)) + (b - part)
-
-
-def _halves(x: Array) -> tuple[Array, Array]:
-    high = (unsigned(x) + (1 << 26) >> 27 << 27).view(np.float64)
-    return high, x - high
+def _fused_double(a: float, b: float, c: float, scale: float) -> float:
+    if not (math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = (Fraction(a) * Fraction(b) + Fraction(c)) * Fraction(scale)
+    if abs(exact) >= 2**1024 - 2**970:
+        return math.inf if exact > 0 else -math.inf
+    return float(exact) if exact else a * b + c
 
 
 def fused_multiply_add(a: Array, b: Array, c: Array, scale: Any = None) -> Any:
-    """a * b + c, times a power of two, rounded once. (In f64 the last bit may be off when the sum is nearly a tie.)"""
+    """a * b + c, times a power of two, rounded once."""
+    if a.itemsize == 8:
+        return np.frompyfunc(_fused_double, 4, 1)(a, b, c, 1.0 if scale is None else scale).astype(np.float64)
     product = np.multiply(a, b, dtype=np.float64)
     total = product + c
-    if a.itemsize == 8:
-        (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
-        error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
-        error = error + _sum_error(product, c, total)
-        total = np.where(np.isfinite(error) & (error != 0), total + error, total)
-    elif ((unsigned(total) & 0xFFF_FFFF == 0) & (total.astype(a.dtype) != total)).any():
+    rounded = total.astype(a.dtype)
+    if ((unsigned(total) & 0xFFF_FFFF == 0) & (rounded != total)).any():
         # The f64 sum may have been rounded onto a tie of the narrow type: move it back towards the true sum.
-        error = _sum_error(product, c.astype(np.float64), total)
+        part = total - product
+        error = (product - (total - part)) + (c - part)
         moved = np.nextafter(total, np.copysign(np.inf, error))
         total = np.where(np.isfinite(error) & (error != 0) & (unsigned(total) & 1 == 0), moved, total)
-    return (total if scale is None else total * scale).astype(a.dtype)
+        rounded = total.astype(a.dtype)
+    return rounded if scale is None else (total * scale).astype(a.dtype)
 
 
 def flush(x: Array, tiny: Any = TINY) -> Array:

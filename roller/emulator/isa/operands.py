@@ -111,11 +111,11 @@ def set_bytes(waves: Waves, operand: Operand, data: Array) -> None:
     waves.set_vector(slice(operand.first, operand.first + operand.length), words)
 
 
-def _constant_bits(value: int | float, kind: str) -> int:
-    size = TYPES[kind].itemsize
-    if isinstance(value, float):
+def _constant_bits(operand: Operand, kind: str) -> int:
+    value, size = operand.value, TYPES[kind].itemsize
+    if operand.real is not None:
         as_float = TYPES[kind] if "f" in kind else TYPES["f64" if size == 8 else "f32"]
-        return int(np.array(value, as_float).view(BITS[as_float.itemsize]))
+        return int(np.array(operand.real, as_float).view(BITS[as_float.itemsize]))
     if kind == "f64" and 64 < value < 2**32:  # a 32-bit literal is a double's high half
         return value << 32
     return value % (2**64 if size == 8 else 2**32)
@@ -125,7 +125,7 @@ def _bits_reader(operand: Operand, kind: str) -> Reader:
     first = operand.first
     wide = TYPES[kind].itemsize == 8
     if operand.file == "constant":
-        constant = np.full((1, 1), _constant_bits(operand.value, kind), np.uint64 if wide else np.uint32)
+        constant = np.full((1, 1), _constant_bits(operand, kind), np.uint64 if wide else np.uint32)
         return lambda waves: constant
     if wide:
         low, high = (_bits_reader(operand._replace(first=first + part), "b32") for part in (0, 1))

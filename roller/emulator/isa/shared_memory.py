@@ -20,7 +20,6 @@ TRANSPOSES: dict[str, tuple[int, Callable[[Array, Array], Array]]] = {
     "ds_read_b64_tr_b16": (16, lambda to, n: (to & ~15) + to % 16 // 4 + 4 * n),
     "ds_read_b64_tr_b8": (8, lambda to, n: (to & ~15) + to % 16 // 8 + 2 * n),
     "ds_read_b64_tr_b4": (4, lambda to, n: (to & ~15) + n),
-    "ds_read_b96_tr_b6": (6, lambda to, n: (to & ~31) + to % 32 // 16 * 4 + n % 4 + n // 4 * 8),
     "ds_load_tr16_b128": (16, lambda to, n: (to & ~7) + n),
     "ds_load_tr8_b64": (8, lambda to, n: (to & ~15) + to % 16 // 8 * 4 + n % 4 + n // 4 * 8),
     "ds_load_tr4_b64": (4, lambda to, n: to // 16 * 8 + n % 8 + n // 8 * 16),
@@ -78,7 +77,7 @@ def _addresses(decoder: Decoder, operand: Operand, size: int, pair: str | None, 
     return read
 
 
-@instruction(r"ds_(?:read_b(64|96)_tr_b\d+|load_tr\d+_b(\d+))")
+@instruction(r"ds_(?:read_b(64)_tr_b\d+|load_tr\d+_b(\d+))")
 def transposed_read(decoder: Decoder, *sizes: str | None) -> Run:
     (target, address), size = decoder.operands, int(sizes[0] or sizes[1] or 0) // 8
     addresses = _addresses(decoder, address, size, None, writing=False)
@@ -99,7 +98,7 @@ def transposed_read(decoder: Decoder, *sizes: str | None) -> Run:
     return run
 
 
-@instruction(r"ds_(?:read|load)(2|2st64|_2addr|_2addr_stride64)?_(?!2addr)(\w+)")
+@instruction(r"ds_(?:read|load)(2|2st64|_2addr_stride64|_2addr)?_(\w+)")
 def read(decoder: Decoder, pair: str | None, suffix: str) -> Run:
     form, (target, address) = transfers.width(suffix), decoder.operands
     addresses = _addresses(decoder, address, form.size, pair, writing=False)
@@ -113,7 +112,7 @@ def read(decoder: Decoder, pair: str | None, suffix: str) -> Run:
     return run
 
 
-@instruction(r"ds_(?:write|store)(2|2st64|_2addr|_2addr_stride64)?_(?!2addr)(\w+)")
+@instruction(r"ds_(?:write|store)(2|2st64|_2addr_stride64|_2addr)?_(\w+)")
 def write(decoder: Decoder, pair: str | None, suffix: str) -> Run:
     form, (address, *values) = transfers.width(suffix), decoder.operands
     addresses = _addresses(decoder, address, form.size, pair, writing=True)

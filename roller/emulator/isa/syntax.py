@@ -28,7 +28,8 @@ class Operand(NamedTuple):
     file: str  # "v", "s", or "constant"; null and off are the constant 0 with no registers
     first: int = NULL
     length: int = 0
-    value: int | float = 0
+    value: int = 0
+    real: float | None = None  # an inline floating-point constant; apart from `value`, as 4 == 4.0
     half: int | None = None
     negate: bool = False
     absolute: bool = False
@@ -66,7 +67,7 @@ def operand(token: str) -> Operand:
     if re.fullmatch(r"-?(0x[0-9a-fA-F]+|\d+)", token):
         return Operand("constant", value=int(token, 0))
     if re.fullmatch(r"-?\d+\.\d+", token):
-        return Operand("constant", value=float(token))
+        return Operand("constant", real=float(token))
     if match := re.fullmatch(r"-(.+)|neg\((.+)\)", token):
         return operand(match[1] or match[2])._replace(negate=True)
     if match := re.fullmatch(r"\|(.+)\||abs\((.+)\)", token):

@@ -16,13 +16,15 @@ from roller.emulator.memory import Array
 from roller.emulator.steps import Run
 from roller.emulator.waves import Waves
 
-SDWA_FIELDS = {"DWORD": (0, 32), "WORD_0": (0, 16), "WORD_1": (16, 16)} | {f"BYTE_{i}": (8 * i, 8) for i in range(4)}
+SDWA_FIELDS = {"DWORD": Field(0, 32), "WORD_0": Field(0, 16), "WORD_1": Field(16, 16)} | {
+    f"BYTE_{i}": Field(8 * i, 8) for i in range(4)
+}
 SDWA_REST = {"UNUSED_PAD": "zero", "UNUSED_SEXT": "sign", "UNUSED_PRESERVE": "keep"}
 
 
 def source_field(decoder: Decoder, position: int, kind: str) -> Field | None:
     if selection := decoder.modifiers.get(f"src{position}_sel"):
-        return Field(*SDWA_FIELDS[selection])
+        return SDWA_FIELDS[selection]
     if "op_sel" in decoder.modifiers and kind.endswith("16"):
         return Field(16 * decoder.flags("op_sel")[position], 16)
     return None
@@ -30,7 +32,7 @@ def source_field(decoder: Decoder, position: int, kind: str) -> Field | None:
 
 def result_field(decoder: Decoder, kind: str, source_count: int) -> Field | None:
     if selection := decoder.modifiers.get("dst_sel"):
-        return Field(*SDWA_FIELDS[selection], SDWA_REST[decoder.modifiers["dst_unused"]])
+        return SDWA_FIELDS[selection]._replace(rest=SDWA_REST[decoder.modifiers["dst_unused"]])
     if not kind.endswith("16"):
         return None
     # On gfx9, only the 16-bit opcodes that can select a half leave the other alone.
@@ -137,7 +139,7 @@ def _part(decoder: Decoder, operand: Operand, kind: str, high: int) -> Reader:
     """One element of a packed operand."""
     if kind.endswith("32"):
         return decoder.reader(operand._replace(first=operand.first + high, length=min(operand.length, 1)), kind)
-    inline_bf16 = kind == "bf16" and isinstance(operand.value, float)  # these are f32 patterns, so in the high half
+    inline_bf16 = kind == "bf16" and operand.real is not None  # these are f32 patterns, so in the high half
     return decoder.reader(operand, kind, Field(16 * (high ^ inline_bf16), 16))
 
 

@@ -49,6 +49,10 @@ def _byte(index: int, a: Array) -> Array:
     return a >> 8 * index & 0xFF
 
 
+def _saturating_add(a: Array, b: Array) -> Array:
+    return np.clip(n.wide(a) + b, np.iinfo(a.dtype).min, np.iinfo(a.dtype).max)
+
+
 def _wide_multiply_add(a: Array, b: Array, c: Array) -> tuple[Any, Any]:
     return n.add_with_carry(n.unsigned(n.wide(a) * b), c)
 
@@ -99,8 +103,8 @@ ROWS: list[Row] = [
     ("subrev_co_T", "u32", "T mask = T T", lambda a, b: n.subtract_with_borrow(b, a)),
     ("subbrev_co_T subrev_co_ci_T", "u32", "T mask = T T mask", lambda a, b, c: n.subtract_with_borrow(b, a, c)),
     ("add3_T", "u32", "T = T T T", lambda a, b, c: a + b + c),
-    ("add_min_T", INTEGERS, "T = T T T", lambda a, b, c: np.minimum(a + b, c)),
-    ("add_max_T", INTEGERS, "T = T T T", lambda a, b, c: np.maximum(a + b, c)),
+    ("add_min_T", "i16 u16 i32 u32", "T = T T T", lambda a, b, c: np.minimum(_saturating_add(a, b), c)),
+    ("add_max_T", "i16 u16 i32 u32", "T = T T T", lambda a, b, c: np.maximum(_saturating_add(a, b), c)),
     ("mad_T mad_legacy_T", "i16 u16 u32", "T = T T T", lambda a, b, c: a * b + c),
     ("mad_u32_u16", "", "u32 = u16 u16 u32", lambda a, b, c: n.wide(a) * b + c),
     ("mad_i32_i16", "", "i32 = i16 i16 i32", lambda a, b, c: n.wide(a) * b + c),
