@@ -76,3 +76,5 @@ class _Package(types.ModuleType):
 
 
 sys.modules[__name__].__class__ = _Package
+if "IPython" in sys.modules:
+    importlib.import_module("roller.drawing.notebook").register()

@@ -1,6 +1,8 @@
 import os
 import tempfile
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its spinning threads starve the other test processes
+
 # Set before any test module loads, and inherited by child processes: no test reads or fills the user's cache.
 _cache = tempfile.TemporaryDirectory(prefix="roller-tests-", ignore_cleanup_errors=True)
 os.environ["ROLLER_CACHE_DIR"] = _cache.name

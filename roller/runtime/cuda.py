@@ -106,7 +106,7 @@ class EncodedTensorMap:
     def point_at(self, address: int) -> None:
         if self._is_empty or not address:
             return  # no kernel reads it
-        self._new_address.value = address
+        self._new_address.value = address + self._description.start_bytes
         if status := self._replace() if self.address else self._encode():
             self._gpu.check(status, f"encoding {self._description} at {address:#x}")
         if self._faulty_word is not None:

@@ -29,8 +29,9 @@ class Launcher:
         launches = [launch for launch in schedule.launches if launch.workgroups]
         arrangement = Arrangement.of(schedule)
         slots = {name: slot for slot, name in enumerate([*names, *arrangement.places])}
+        first_spare = len(names) + len(arrangement.places)  # a name may come twice; its last word counts
         self._gpu = gpu
-        self._words = (ctypes.c_uint64 * (len(slots) + sum(len(launch.arguments) for launch in launches)))()
+        self._words = (ctypes.c_uint64 * (first_spare + sum(len(launch.arguments) for launch in launches)))()
         self._write_words = struct.Struct(f"{len(names)}Q").pack_into
         self._written: Sequence[int] | None = None
 
@@ -44,7 +45,7 @@ class Launcher:
         self._maps: list[tuple[int, EncodedTensorMap]] = []
         self._parameters: list[Any] = []
         self._submitters = []
-        spare = iter(range(len(slots), len(self._words)))
+        spare = iter(range(first_spare, len(self._words)))
         with gpu.lock, gpu.current():
             for launch in launches:
                 pointers = []

@@ -138,6 +138,9 @@ class Driver:
     def MemcpyDtoHAsync(self, to, source, size):
         ctypes.memmove(to, self.bytes_at(source, size).ctypes.data, size)
 
+    def MemcpyDtoDAsync(self, to, source, size):
+        self.bytes_at(to, size)[:] = self.bytes_at(source, size)
+
     def StreamSynchronize(self, stream):
         return UNSUPPORTED_IN_CAPTURE * (stream in self.captures)
 

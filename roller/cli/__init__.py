@@ -1,0 +1,37 @@
+"""The `roller` command. Its modules import the compiler only inside their functions, so that help is quick."""
+
+import sys
+
+import typer
+
+from roller.cli.compile import compile_command
+from roller.cli.draw import draw
+from roller.cli.gemm import gemm
+from roller.cli.info import info
+from roller.cli.layout import layout
+from roller.cli.tune import tune
+
+app = typer.Typer(
+    help="Turns graphs of tensor operations into GPU kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _name, _function in {"gemm": gemm, "compile": compile_command, "tune": tune}.items():
+    app.command(_name, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(_function)
+for _function in (layout, draw, info):
+    app.command()(_function)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0 for success, 1 for a failed check, and 2 for input that was refused."""
+    try:
+        app(arguments, prog_name="roller")
+    except Exception as error:
+        from roller.ops.errors import RollerError
+
+        if not isinstance(error, RollerError | OSError | MemoryError):
+            raise
+        print(f"roller: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,68 @@
+"""`roller tune`."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+from roller.cli import options
+
+_SHOWN = 10
+
+
+def tune(
+    context: typer.Context,
+    m: options.M = None,
+    n: options.N = None,
+    k: options.K = None,
+    type_a: options.TypeA = None,
+    type_b: options.TypeB = None,
+    target: options.Target = None,
+    case: options.Case = None,
+    command_file: options.CommandFile = None,
+    pre_swizzle: options.PreSwizzle = False,
+    vary: Annotated[list[str] | None, typer.Option(help="Values to try, as mac_m=64,128. Repeat it for more.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Processes that compile. Default: one a core.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Search the kernel parameters, check each candidate, and remember the fastest.
+
+    Kernel parameters given as options, such as --mac-k 128, stay fixed.
+    """
+    import multiprocessing
+    from concurrent.futures import ProcessPoolExecutor
+
+    from roller import tuning
+    from roller.problem import read_value
+
+    work = options.read_work(context)
+    pairs = (entry.partition("=") for entry in vary or ())
+    space = {name.replace("-", "_"): list(map(read_value, values.split(","))) for name, _, values in pairs} or None
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        found = tuning.tune(
+            work.command,
+            work.target,
+            sizes=work.sizes,
+            space=space,
+            inputs=work.inputs,
+            executor=pool,
+            **work.parameters,
+        )
+    if as_json:
+        summary = {"device": found.program.device, "unit": found.unit, "remembered": found.remembered}
+        candidates = [dataclasses.asdict(candidate) for candidate in found.candidates]
+        print(json.dumps(summary | {"parameters": found.parameters, "candidates": candidates}))
+        return
+    scale, unit = (1e6, "microseconds") if found.unit == "seconds" else (1, found.unit)
+    measured = [candidate for candidate in found.candidates if candidate.cost is not None]
+    print(f"{len(measured)} of {len(found.candidates)} candidates compiled and were right on {found.program.device}")
+    print(f"{unit:>22}  parameters")
+    for rank, candidate in enumerate(measured):
+        if rank < _SHOWN or candidate is found.default:
+            listed = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in candidate.parameters.items())
+            print(f"{(candidate.cost or 0) * scale:22,.1f}  {listed or 'the defaults'}")
+    for candidate in found.candidates:
+        if candidate.problem.startswith("wrong"):
+            print(f"with {candidate.parameters}: {candidate.problem}")
+    print("The winner is remembered." if found.remembered else "Nothing is remembered: no GPU timed these.")

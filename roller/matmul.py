@@ -1,0 +1,209 @@
+"""The one-line form: builds the Command from its arguments' types, strides and layouts."""
+
+import functools
+import math
+import numbers
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from roller.data import Packed
+from roller.data.arrays import host_array
+from roller.lowering.parameters import Parameters
+from roller.ops import BlockScale, Command, Scalar, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor
+from roller.ops.errors import RollerError
+from roller.ops.layout import Layout
+from roller.ops.tags import Tag
+from roller.ops.types import E4M3, E8M0, FP4, FP8, FP32, UINT8, DataType, data_type
+from roller.program import Program
+from roller.runtime import devices
+from roller.runtime.binding import array_in
+from roller.runtime.libraries import library_of, place_of
+from roller.runtime.plan import Plan, remember, sign
+
+ARGUMENT_NAMES = ("A", "B", "scaleA", "scaleB", "C", "D", "alpha", "beta")
+_USUAL_BLOCKS = (32, 16, 128, 64, 256, 512, 8)
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+class _Form(NamedTuple):
+    """All that the Command says of one argument."""
+
+    dtype: DataType
+    order: str = "T"
+    batch: bool = False
+    layout: Layout | None = None  # if it is tiled
+    block: tuple[int, int] | None = None  # of scales
+    is_number: bool = False
+
+
+def _inspect(name: str, value: Any, packed_order: str) -> tuple[_Form, tuple[int, ...]]:
+    """An array's form, and its shape in values. `packed_order` has K contiguous."""
+    if isinstance(value, Packed):
+        tiled = None if value.resolved.is_plain else value.layout
+        order = "N" if (tiled.flipped if tiled else value.resolved.transposed) else "T"
+        return _Form(value.dtype, order, len(value.shape) == 3, tiled), tuple(value.shape)
+    if place_of(value):
+        shape, strides, type_name, _ = library_of(value).locate(value)[0]
+    else:
+        array = host_array(value, name)[0]
+        shape, strides, type_name = array.shape, array.strides, str(getattr(value, "dtype", array.dtype))
+    try:
+        dtype = data_type(type_name)
+    except RollerError as error:
+        raise RollerError(f"{name}: {error}") from None
+    order = packed_order
+    if len(shape) > 1 and min(shape[-2:]) > 1:
+        order = "N" if 0 < abs(strides[-2]) < abs(strides[-1]) else "T"
+    elif len(shape) > 1 and max(shape[-2:]) > 1 and place_of(value):  # the long axis may have gaps
+        long_axis = -2 if shape[-2] > 1 else -1
+        order = packed_order if strides[long_axis] == 1 else "T" if long_axis == -2 else "N"
+    if type_name.endswith("_x2") and len(shape) > 1:
+        *batch, rows, cols = shape
+        shape = (*batch, rows * 2, cols) if order == "N" else (*batch, rows, cols * 2)
+    return _Form(dtype, order, len(shape) == 3), tuple(shape)
+
+
+def _block_along(name: str, size: int, scales: int, usual: tuple[int, ...]) -> int:
+    """How many values share a scale along one axis."""
+    exact = [size // scales] if scales and size % scales == 0 and size else []
+    fitting = [block for block in (*usual, *exact) if -(-size // block) == scales]
+    # An even division into a usual size comes first: 32 values with 2 scales are blocks of 16, not of 32 and 0.
+    if chosen := [block for block in fitting if block in exact and block in usual and scales > 1] or fitting:
+        return chosen[0]
+    raise RollerError(
+        f"{name} has {scales} scales for {size} values, which fits no block size; blocks of 32 need {-(-size // 32)}. "
+        "scale_a is M x K/32 and scale_b is K/32 x N: is it transposed or padded?"
+    )
+
+
+def _operand_forms(side: str, data: Any, scales: Any, block: int | None) -> tuple[_Form, _Form | None]:
+    order = "T" if side == "a" else "N"
+    form, shape = _inspect(side, data, order)
+    if not 2 <= len(shape) <= 3:
+        raise RollerError(f"{side} has shape {shape}, but matmul takes a matrix or a batch of them: reshape it")
+    if not form.dtype.is_float:
+        raise RollerError(
+            f"{side} holds {form.dtype}, which does not say what numbers it stands for: view it as its type, "
+            "or wrap raw bits as roller.Packed(data, shape, 'fp4', layout)"
+        )
+    if scales is None:
+        return form, None
+    if isinstance(scales, numbers.Real) or (not place_of(array_in(scales)) and np.ndim(scales) == 0):
+        return form, _Form(E8M0 if isinstance(scales, np.uint8) else FP32, is_number=True)
+    name = f"scale_{side}"
+    scale_form, scale_shape = _inspect(name, scales, order)
+    dtype = {UINT8: E8M0, FP8: E4M3}.get(scale_form.dtype, scale_form.dtype)
+    if math.prod(scale_shape) == 1 and len(scale_shape) < 2:
+        scale_shape = (1, 1)
+    if len(scale_shape) < 2:
+        raise RollerError(
+            f"{name} has shape {scale_shape}, but scales are a matrix: M x 1 or 1 x N for one a row or column"
+        )
+    (outer, k), (outer_scales, k_scales) = ((x[-2:] if side == "a" else x[:-3:-1]) for x in (shape, scale_shape))
+    usual = (16, 32) if dtype is E4M3 and form.dtype is FP4 else ()
+    along_k = block or _block_along(name, k, k_scales, (*usual, *_USUAL_BLOCKS))
+    across = _block_along(name, outer, outer_scales, (1, 128))
+    return form, scale_form._replace(dtype=dtype, block=(across, along_k) if side == "a" else (along_k, across))
+
+
+def _declare(cmd: Command, name: str, form: _Form) -> Tag:
+    if form.is_number:
+        return cmd.add(Scalar(name, form.dtype))
+    tag = cmd.add(Tensor(name, form.dtype, form.order, form.batch))
+    return cmd.add(SubTileTranspose(tag, form.layout)) if form.layout else tag
+
+
+@functools.lru_cache(512)
+def _program(forms: tuple[_Form | None, ...], target: str, parameters: Parameters) -> Program:
+    cmd = Command()
+    tags = {
+        name: _declare(cmd, name, form)
+        for name, form in zip(ARGUMENT_NAMES, forms, strict=True)
+        if form and name != "D"
+    }
+    factors = [
+        cmd.add(BlockScale(tags[side], tags[f"scale{side}"], scales.block)) if scales else tags[side]
+        for side, scales in zip("AB", forms[2:4], strict=True)
+    ]
+    result = cmd.add(T_Mul(*factors))
+    if "alpha" in tags:
+        result = tags["alpha"] * result
+    if "C" in tags:
+        result = result + tags["beta"] * tags["C"]
+    assert forms[5]
+    cmd.add(T_Store_Tiled(result, _declare(cmd, "D", forms[5]._replace(batch=cmd.values[result].batched))))
+    return Program(cmd, target, parameters)
+
+
+def program_for(
+    values: tuple[Any, ...], out_dtype: Any, target: str | None, block: int | None, parameters: dict[str, Any]
+) -> Program:
+    a, b, scale_a, scale_b, c, out, alpha, beta = values
+    (form_a, scales_a), (form_b, scales_b) = (
+        _operand_forms("a", a, scale_a, block),
+        _operand_forms("b", b, scale_b, block),
+    )
+    result = _Form(data_type(out_dtype or FP32)) if out is None else _inspect("out", out, "T")[0]
+    if out_dtype is not None and result.dtype is not data_type(out_dtype):
+        raise RollerError(f"out holds {result.dtype}, but out_dtype is {data_type(out_dtype)}: leave out one of them")
+    number = _Form(FP32, is_number=True)
+    addend = None if c is None else _inspect("c", c, "T")[0]
+    forms = (
+        form_a,
+        form_b,
+        scales_a,
+        scales_b,
+        addend,
+        result,
+        *(None if x is None else number for x in (alpha, beta)),
+    )
+    place = next(filter(None, (place_of(array_in(value)) for value in values)), None)
+    name = target or (devices.gpu_at(*place).target if place else devices.default_target())
+    return _program(forms, name, Parameters.of(**parameters))
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    *,
+    c: Any = None,
+    alpha: float = 1,
+    beta: float = 0,
+    out_dtype: Any = None,
+    out: Any = None,
+    block: int | None = None,
+    target: str | None = None,
+    stream: Any = None,
+    **parameters: Any,
+) -> Any:
+    """`alpha * (a * scale_a) @ (b * scale_b) + beta * c`, where a is M x K and b is K x N, or batches of them.
+
+    Scales are one number, or one for each block: M x K/32 and K/32 x N. The block size follows from their shapes
+    unless `block` gives it; uint8 scales are e8m0. `c` may be a row or column vector. The result is fp32, unless
+    `out_dtype` or `out` says otherwise.
+    """
+    if (torch := sys.modules.get("torch")) and torch.compiler.is_compiling():
+        from roller.torch import traced_matmul
+
+        options = {"block": block, "target": target, "out": out, "stream": stream, **parameters}
+        return traced_matmul(a, b, scale_a, scale_b, c, alpha, beta, out_dtype, options)
+    if c is None and beta != 0:
+        raise RollerError(f"beta is {beta!r:.100}, but there is no c to scale: pass c=, or leave beta out")
+    values = (a, b, scale_a, scale_b, c, out, None if alpha == 1 else alpha, None if c is None else beta)
+    key = [out_dtype, target, block, type(scale_a), type(scale_b), *parameters.items()]
+    words = sign(values, key)
+    try:
+        plan = None if words is None else _plans.get(tuple(key))
+    except TypeError:  # a parameter is a list; the program makes do with its own plans
+        plan = words = None
+    if plan is None:
+        program = program_for(values, out_dtype, target, block, parameters)
+        arguments = {name: value for name, value in zip(ARGUMENT_NAMES, values, strict=True) if value is not None}
+        if words is None or (plan := program.plan(arguments, ARGUMENT_NAMES)) is None:
+            return program(**arguments, stream=stream)
+        remember(_plans, tuple(key), plan)
+    return plan(values, words, stream)  # type: ignore[arg-type]

@@ -1,0 +1,135 @@
+"""The quick way to launch: all that is fixed by a call's signature is checked and prepared once."""
+
+import copy
+import functools
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from roller.data import Packed
+from roller.lowering.variant import Binary, Schedule
+from roller.ops.types import DataType
+from roller.runtime.binding import Binding, one_or_all, scalar_bits
+from roller.runtime.gpu import Gpu
+from roller.runtime.launcher import Launcher
+from roller.runtime.libraries import library_of, place_of, stream_handle, torch_types
+
+MOST_PLANS = 4096  # for one program; past that, the oldest are made again when needed
+
+
+def sign(values: Iterable[Any], key: list[Any]) -> list[Any] | None:
+    """Appends to `key` all that decides how arguments are checked and which kernels run.
+
+    Returns their addresses and numbers, or None if one of them is on the host.
+    """
+    words = []
+    for value in values:
+        kind = type(value)
+        if kind is Packed:
+            key += (value.shape, value.dtype.name, value.layout)
+            value = value.data
+            kind = type(value)
+        if kind in torch_types:
+            if not value.is_cuda:
+                return None
+            word = value.data_ptr()
+            key += (value.shape, value.stride(), value.dtype, value.get_device(), word & 15)
+        elif value is None:
+            word = 0
+            key.append(None)
+        elif kind is float or kind is int or isinstance(value, numbers.Real):
+            word = value
+            key.append(not value)
+        elif not place_of(value):
+            return None
+        elif kind in torch_types:  # met for the first time just now
+            words += sign((value,), key) or ()
+            continue
+        else:
+            view, word = library_of(value).locate(value)
+            key += (kind, view, word & 15)
+        words.append(word)
+    return words
+
+
+def remember(plans: dict[Any, Any], key: Any, plan: Any) -> None:
+    if len(plans) >= MOST_PLANS:
+        for old in list(plans)[: MOST_PLANS // 8]:
+            plans.pop(old, None)
+    plans[key] = plan
+
+
+class Plan:
+    """Launches calls whose arrays are all on one GPU, and which differ from `binding` only in addresses and numbers.
+
+    It keeps no array alive. Values and words come in the order of `names`.
+    """
+
+    def __init__(
+        self, gpu: Gpu, binaries: Mapping[str, Binary], schedule: Schedule, binding: Binding, names: Sequence[str]
+    ) -> None:
+        cmd, recipes = binding.interface.command, binding.recipes()
+        self.gpu, self.library = gpu, binding.library
+        self.current_stream = self.library.current_stream(gpu.index)
+        slots = {name: slot for slot, name in enumerate(names) if name not in recipes}
+        self.launcher = Launcher(gpu, binaries, schedule, [*names, *recipes], binding.scratch)
+        self._scalars = [
+            (slots[name], functools.partial(scalar_bits, name, cmd.dtype(name))) for name in binding.scalars
+        ]
+        self._allocators = [self.library.allocator(binding.like, *recipe[:3]) for recipe in recipes.values()]
+        self._address = self.library.address
+        new = {name: (index, recipe.present) for index, (name, recipe) in enumerate(recipes.items())}
+        self._outputs = [(name, slots.get(name), *new.get(name, (0, None))) for name in cmd.outputs]
+        self._is_simple = self.library.knows_streams and self._outputs == [(self._outputs[0][0], None, 0, None)]
+        spans = {name: operand.footprint.span for name, operand in binding.operands.items()}
+        self._hazards = [(a, b, slots[a], slots[b], spans[a], spans[b]) for a, b in binding.hazards]
+        self._check_apart = binding.overlap_checker()
+
+    def returning(self, like: Any, shape: tuple[int, ...], dtype: DataType) -> "Plan":
+        """The same plan, but its one new output is made in another shape of the same bytes."""
+        plan = copy.copy(self)
+        plan._allocators = [self.library.allocator(like, shape, dtype, None)]
+        return plan
+
+    def complete(self, words: list[Any], stream: int | None = None) -> list[Any]:
+        """Turns the words from `sign` into the launcher's, and returns the arrays made for the outputs."""
+        for slot, encode in self._scalars:
+            words[slot] = encode(words[slot])
+        for output, other, first, second, first_span, second_span in self._hazards:
+            if -first_span < words[first] - words[second] < second_span:
+                self._check_apart(output, other, words[first], words[second])
+        if stream is not None:
+            with self.library.on_stream(stream, self.gpu.index):
+                made = [allocate() for allocate in self._allocators]
+        else:
+            made = [allocate() for allocate in self._allocators]
+        words += map(self._address, made)
+        return made
+
+    def launch(self, words: Sequence[int], stream: int) -> None:
+        if self.library.knows_streams:
+            self.launcher(words, stream)
+            return
+        with self.gpu.current():
+            if stream:
+                self.gpu.call("StreamSynchronize", 0)  # which the library's own work is ordered before
+            self.launcher(words, stream)
+            self.gpu.call("StreamSynchronize", stream)
+
+    def result(self, values: Sequence[Any], made: Sequence[Any]) -> Any:
+        return one_or_all(
+            {
+                name: values[slot] if slot is not None else present(made[index]) if present else made[index]
+                for name, slot, index, present in self._outputs
+            }
+        )
+
+    def __call__(self, values: Sequence[Any], words: list[Any], stream: Any = None) -> Any:
+        if stream is None and self._is_simple:
+            made = self.complete(words)
+            self.launcher(words, self.current_stream())
+            return made[0]
+        handle = None if stream is None else stream_handle(stream)
+        made = self.complete(words, handle)
+        self.launch(words, self.current_stream() if handle is None else handle)
+        return self.result(values, made)

@@ -1,0 +1,276 @@
+"""PyTorch: the custom op behind `torch.compile`, and a linear layer with MX weights for inference."""
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from roller.data import Packed, dequantize, quantize
+from roller.matmul import ARGUMENT_NAMES, matmul, program_for
+from roller.ops.errors import RollerError
+from roller.ops.layout import Layout
+from roller.ops.types import data_type
+from roller.runtime import devices
+from roller.runtime.plan import Plan, remember, sign
+
+FORMAT_VERSION = 1
+_FORMAT_KEY = "mx_format"
+
+
+class _Stored(NamedTuple):
+    """What a Packed is besides its bytes."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    layout: Layout
+
+    def around(self, data: torch.Tensor) -> Packed:
+        return Packed(data, self.shape, self.dtype, self.layout)
+
+
+def _describe(packed: Packed) -> str:
+    return json.dumps([packed.shape, packed.dtype.name, packed.layout.to_dict()])
+
+
+@functools.lru_cache(4096)
+def _stored(description: str) -> _Stored:
+    shape, dtype, layout = json.loads(description)
+    return _Stored(tuple(shape), dtype, Layout.from_dict(layout))
+
+
+def _as_tensor(packed: Packed) -> torch.Tensor:
+    return packed.data if isinstance(packed.data, torch.Tensor) else torch.tensor(packed.data)
+
+
+_read_options = functools.lru_cache(256)(json.loads)
+
+
+def _multiply(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor | None,
+    scale_b: torch.Tensor | None,
+    c: torch.Tensor | None,
+    alpha: float,
+    beta: float,
+    shape: list[int],
+    out_dtype: torch.dtype,
+    forms: str,
+    options: str,
+) -> torch.Tensor:
+    """`forms` has a line for each of the five tensors: empty, or the description of the Packed whose bytes it is."""
+    values: list[Any] = [
+        _stored(form).around(tensor) if form and tensor is not None else tensor
+        for form, tensor in zip(forms.split("\n"), (a, b, scale_a, scale_b, c), strict=True)
+    ]
+    settings = dict(_read_options(options))
+    for index, name in ((2, "scale_a"), (3, "scale_b")):
+        values[index] = settings.pop(name, values[index])
+    if activations := settings.pop("quantize_a", None):
+        values[0], values[2] = quantize(a, activations)
+    result = matmul(
+        *values[:4], c=values[4], alpha=alpha, beta=beta, out=a.new_empty(shape, dtype=out_dtype), **settings
+    )
+    assert isinstance(result, torch.Tensor)
+    return result
+
+
+# Inductor must not change the inputs' strides: they decide which kernel runs, and whether one can.
+_operator = torch.library.custom_op("roller::matmul", _multiply, mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
+
+
+@_operator.register_fake
+def _(a: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return a.new_empty(rest[6], dtype=rest[7])
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _constant_text(options: tuple[tuple[str, Any], ...]) -> str:
+    return json.dumps(dict(options))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _torch_type(name: Any) -> Any:
+    return getattr(torch, data_type(name or "fp32").numpy.name)
+
+
+def traced_matmul(
+    a: Any,
+    b: Any,
+    scale_a: Any,
+    scale_b: Any,
+    c: Any,
+    alpha: float,
+    beta: float,
+    out_dtype: Any,
+    options: dict[str, Any],
+) -> torch.Tensor:
+    """What `roller.matmul` does under `torch.compile`: one call of the custom op."""
+    if options.pop("out") is not None or options.pop("stream") is not None:
+        raise RollerError("under torch.compile, roller.matmul takes neither out= nor stream=")
+    tensors, forms = [], []
+    for name, value in (("a", a), ("b", b), ("scale_a", scale_a), ("scale_b", scale_b), ("c", c)):
+        if isinstance(value, int | float):
+            options[name], value = value, None
+        is_packed = isinstance(value, Packed)
+        forms.append(value.description if is_packed else "")
+        tensors.append(None if value is None else torch.as_tensor(value.data if is_packed else value).detach())
+    batches = [x.shape[0] for x in (a, b) if len(x.shape) == 3]
+    shape = [*([max(batches)] if batches else []), a.shape[-2], b.shape[-1]]
+    settings = _constant_text(tuple(options.items()))
+    result: torch.Tensor = _operator(*tensors, alpha, beta, shape, _torch_type(out_dtype), "\n".join(forms), settings)
+    return result
+
+
+_plans: dict[tuple[Any, ...], Plan] = {}  # shared by layers of one format
+
+
+class MXLinear(torch.nn.Module):
+    """`torch.nn.Linear` for inference, with block-scaled weights. Its output has its input's type.
+
+    `weight` and `scales` are Packed of in_features x out_features, as `roller.matmul` takes them, in any layout. With
+    `activations`, such as "fp8", the input is quantised to that MX type at each call.
+    """
+
+    weight: torch.Tensor
+    weight_scale: torch.Tensor
+    bias: torch.Tensor | None
+
+    def __init__(
+        self, weight: Packed, scales: Packed, bias: torch.Tensor | None = None, activations: str | None = None
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, Packed) or not isinstance(scales, Packed) or weight.ndim != 2:
+            raise RollerError("MXLinear takes two Packed matrices; MXLinear.from_linear makes them from a layer")
+        if bias is not None and tuple(bias.shape) != weight.shape[1:]:
+            raise RollerError(f"the bias has shape {tuple(bias.shape)}, but there are {weight.shape[1]} outputs")
+        self.register_buffer("weight", _as_tensor(weight))
+        self.register_buffer("weight_scale", _as_tensor(scales))
+        self.register_buffer("bias", None if bias is None else bias.detach())
+        self._set_format(_describe(weight), _describe(scales), activations and data_type(activations).name)
+
+    def _set_format(self, weight: str, scales: str, activations: str | None) -> None:
+        self.in_features, self.out_features = _stored(weight).shape
+        self.activations, self._weight_form, self._scales_form = activations, weight, scales
+        self._forms = "\n".join(("", weight, "", scales, ""))
+        self._options = json.dumps({"quantize_a": activations})
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: torch.nn.Linear,
+        dtype: str = "fp4",
+        *,
+        activations: str | None = None,
+        target: str | None = None,
+        **quantization: Any,
+    ) -> "MXLinear":
+        """Quantises a layer where it lies, and stores it in the form that is fastest on `target`.
+
+        `quantization` is passed to `roller.quantize`: block, scale_type and mode.
+        """
+        from roller.prepare import prepare
+
+        elements, scales = quantize(linear.weight.detach(), dtype, 1, **quantization)
+        weight, scales = prepare(elements.T, scales.T, target or devices.default_target())
+        bias = None if linear.bias is None else linear.bias.detach().clone()
+        return cls(weight, scales, bias, activations).to(linear.weight.device)
+
+    def packed(self) -> tuple[Packed, Packed]:
+        """The weights and their scales."""
+        return _stored(self._weight_form).around(self.weight), _stored(self._scales_form).around(self.weight_scale)
+
+    def dequantized(self) -> torch.Tensor:
+        """The weights' exact values in fp32, out_features x in_features as in `torch.nn.Linear`."""
+        weight, scales = (packed.to("cpu") for packed in self.packed())
+        return torch.tensor(dequantize(weight, scales, axis=0), dtype=torch.float32, device=self.weight.device).T
+
+    def shard(self, rank: int, ranks: int, dim: int = 0) -> "MXLinear":
+        """One of equal parts, cut along the outputs (`dim` 0: concatenate the results) or the inputs (1: add them)."""
+        weight, scales = self.packed()
+        counts = weight.shape[::-1][dim], scales.shape[::-1][dim]
+        if not 0 <= rank < ranks or counts[1] % ranks or counts[0] % counts[1]:
+            raise RollerError(f"{counts[0]} features with {counts[1]} scales have no part {rank} of {ranks} equal ones")
+        values, blocks = (slice(count // ranks * rank, count // ranks * (rank + 1)) for count in counts)
+        if dim == 1:
+            return MXLinear(weight[values].copy(), scales[blocks].copy(), None if rank else self.bias, self.activations)
+        bias = None if self.bias is None else self.bias[values].clone()
+        return MXLinear(weight[:, values].copy(), scales[:, blocks].copy(), bias, self.activations)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return self._by(_operator, x.detach())
+        if self.activations:
+            return self._by(_multiply, x)
+        buffers, key = self._buffers, [self._forms]
+        words = sign((x, buffers["weight"], buffers["weight_scale"], buffers["bias"], 1.0), key)
+        if words is None or (plan := _plans.get(signature := tuple(key)) or self._plan(x, signature)) is None:
+            return self._by(_multiply, x)
+        result: torch.Tensor = plan((), words)
+        return result
+
+    def _rows(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            raise RollerError(f"the layer takes {self.in_features} features, but its input has shape {tuple(x.shape)}")
+        return x.reshape(-1, self.in_features)
+
+    def _by(self, multiply: Any, x: torch.Tensor) -> torch.Tensor:
+        rows, beta = self._rows(x).contiguous(), float(self.bias is not None)
+        operands, shape = (rows, self.weight, None, self.weight_scale, self.bias), [rows.shape[0], self.out_features]
+        result: torch.Tensor = multiply(*operands, 1.0, beta, shape, x.dtype, self._forms, self._options)
+        return result.view(*x.shape[:-1], self.out_features)
+
+    def _plan(self, x: torch.Tensor, signature: tuple[Any, ...]) -> Plan | None:
+        """Launches with no reshaping of input or output, which would cost as much as the launch."""
+        if not x.is_contiguous():
+            return None
+        weight, scales = self.packed()
+        values = (self._rows(x), weight, None, scales, self.bias, None, None, None if self.bias is None else 1.0)
+        program = program_for(values, x.dtype, None, None, {})
+        plan = program.plan(dict(zip(ARGUMENT_NAMES, values, strict=True)), ("A", "B", "scaleB", "C", "beta"))
+        if plan:
+            plan = plan.returning(x, (*x.shape[:-1], self.out_features), data_type(x.dtype))
+            remember(_plans, signature, plan)
+        return plan
+
+    def extra_repr(self) -> str:
+        _, dtype, layout = _stored(self._weight_form)
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return f"{sizes}, weights={dtype}, activations={self.activations}, layout={layout}"
+
+    # The format travels as a uint8 tensor, so that safetensors can hold a state_dict.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        text = json.dumps([FORMAT_VERSION, self._weight_form, self._scales_form, self.activations])
+        destination[prefix + _FORMAT_KEY] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        """Takes the saved type and layout with the bytes, so that weights are never read in another."""
+        state = dict(state_dict)
+        names = [prefix + name for name in (_FORMAT_KEY, "weight", "weight_scale")]
+        if absent := [name for name in names if name not in state]:
+            if len(absent) < len(names):
+                raise RollerError(f"the state_dict lacks {absent[0]}: an MXLinear loads only what an MXLinear saved")
+        else:
+            self._adopt(prefix, *(state[name] for name in names))
+            del state[names[0]]
+        super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[no-untyped-call]
+
+    def _adopt(self, prefix: str, text: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> None:
+        try:
+            version, weight_form, scales_form, activations = json.loads(bytes(text.tolist()))
+            if version != FORMAT_VERSION:
+                raise RollerError(f"{prefix}{_FORMAT_KEY} has version {version}, not {FORMAT_VERSION}: upgrade Roller")
+            shape = _stored(weight_form).around(weight).shape
+            _stored(scales_form).around(scales)
+        except (TypeError, ValueError) as error:
+            raise RollerError(f"{prefix}{_FORMAT_KEY} is damaged: {error}") from None
+        if shape != (self.in_features, self.out_features):
+            raise RollerError(f"{prefix}weight maps {shape[0]} to {shape[1]} features, but the layer is {self}")
+        for name, saved in (("weight", weight), ("weight_scale", scales)):
+            if (own := getattr(self, name)).shape != saved.shape:  # else the bytes stay where captured graphs read them
+                setattr(self, name, own.new_empty(saved.shape))
+        self._set_format(weight_form, scales_form, activations)
