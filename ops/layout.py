@@ -274,8 +274,8 @@ def _checked_tile(rows: Any, cols: Any, order: Any, fill: Any, pad: Any, needs: 
     order = axes if order is None else integers("Layout's order", order)
     if tuple(sorted(order)) != axes:
         raise RollerError(
-            f"Layout's order must name each of the axes 0 to {axes[-1]} once (rows split as {rows} and columns as {cols}, "
-            f"where -1 is the rest), not {order}"
+            f"Layout's order must name each of the axes 0 to {axes[-1]} once (rows split as {rows} and columns as "
+            f"{cols}, where -1 is the rest), not {order}"
         )
     if not isinstance(fill, int | np.integer) or not 0 <= fill < 1 << 32:
         raise RollerError(f"Layout's fill is a code, an integer such as 0, 127 or 0xFF, not {fill!r}")

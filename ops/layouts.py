@@ -6,6 +6,7 @@ layout gives the same bytes from packed uint8 data as from the fp4 or fp6 values
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
@@ -30,6 +31,11 @@ def plain(order: str = "T") -> Layout:
 
 
 NAMED["plain"] = plain
+
+
+def is_for_scales(layout: Layout) -> bool:
+    """Whether a named layout is one that the field uses for block scales."""
+    return bool(re.match(r"\w*(scales|e8m0|cublas)|preswizzle\(swizzle=\(\d", layout.name))
 
 
 def _named(build: Callable[_P, Layout]) -> Callable[_P, Layout]:

@@ -114,7 +114,7 @@ class DataType:
         steps = np.ldexp(magnitude, self.mantissa_bits - exponent)
         first_code = (exponent + self.bias - 1) << self.mantissa_bits
         odd = first_code & 1  # only with no mantissa; ties go to the even code, not the even step
-        codes = np.maximum(first_code - odd + np.rint(steps + odd), 0).astype(np.uint32)
+        codes = np.maximum(first_code + odd + np.rint(steps - odd), 0).astype(np.uint32)
         is_nan = np.isnan(values)
         if self.signed:
             negative = np.signbit(values) & ~is_nan

@@ -16,6 +16,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from roller.data.bits import Bytes
+from roller.data.native import in_parallel
 from roller.data.shuffles import BlockMove, Offsets, block_move
 from roller.ops.expr import Index, ceil_div, evaluate, terms_of, var, variables
 
@@ -23,7 +24,9 @@ COMPILED_FROM = 1 << 19  # items; below this, compiling costs more than it saves
 _ITEMS_AT_ONCE = 1 << 16
 _BLOCK_BYTES = 64  # a block's side: one cache line
 _LARGEST_BLOCK_BYTES = 1 << 17
-_BAND_BLOCKS = 8  # blocks that are moved down a column before going right, so that transposes write long runs
+_PIECE_BYTES = 1 << 22  # what a thread takes at a time
+_MOST_FOLDS = 4
+_BAND_BLOCKS = 8  # moved down a column before going right, so that a transpose writes long runs
 
 
 @dataclass(frozen=True)
@@ -53,21 +56,35 @@ def strided(array: NDArray[Any], rows: int | None = None, first_row: int = 0) ->
 
 def move(source: Side, destination: Side, shape: tuple[int, int], item: int, band: range | None = None) -> None:
     """Copies each `item`-byte element of every matrix of `shape`, or only the rows in `band`."""
-    band = band or range(shape[0])
-    big = len(source.starts) * math.prod(shape) >= COMPILED_FROM
-    block = _block_shape(source.offset, destination.offset, shape, item) if big else None
+    offsets, folds, block = (source.offset, destination.offset), 1, None
+    if len(source.starts) * math.prod(shape) >= COMPILED_FROM:
+        offsets, folds = (offsets, 1) if band else _folded(offsets, shape[0])
+        block = _block_shape(offsets, (shape[0] // folds, shape[1]), item)
     if block is None:
-        _move_by_index(source, destination, band, shape[1], item)
+        _move_by_index(source, destination, band or range(shape[0]), shape[1], item)
         return
-    offsets = source.offset, destination.offset
-    for (rows, height), (cols, width) in itertools.product(_cut(band, block[0]), _cut(range(shape[1]), block[1])):
-        mover = _block_move(offsets, rows.start % block[0], height, width, item)
+    row_cuts, col_cuts = _cut(band or range(shape[0] // folds), block[0]), _cut(range(shape[1]), block[1])
+    for (rows, height), (cols, width) in itertools.product(row_cuts, col_cuts):
+        mover = _block_move(offsets, folds, rows.start % block[0], height, width, item)
+        run = functools.partial(mover, source.memory.ctypes.data, destination.memory.ctypes.data)
         for origins in _origins(source, destination, rows, cols):
-            mover(source.memory.ctypes.data, destination.memory.ctypes.data, origins)
+            size = len(origins) * folds * height * width * item
+            in_parallel(run, np.array_split(origins, min(ceil_div(size, _PIECE_BYTES), len(origins))), size)
 
 
-def _at(offset: Index, row: Any, col: Any) -> Offsets:
-    return np.broadcast_to(evaluate(offset, {"row": row, "col": col}), np.broadcast(row, col).shape)
+def _at(offset: Index, row: Any, col: Any, fold: Any = 0) -> Offsets:
+    return np.broadcast_to(evaluate(offset, {"row": row, "col": col, "fold": fold}), np.broadcast(row, col, fold).shape)
+
+
+@functools.lru_cache(256)
+def _folded(offsets: tuple[Index, Index], rows: int) -> tuple[tuple[Index, Index], int]:
+    """Where a placement interleaves a few equal parts of the rows, a block takes its rows from each of those folds."""
+    spans = {span for offset in offsets for span in _moduli(offset, "row")}
+    folds = max((n for n in range(2, _MOST_FOLDS + 1) if rows % n == 0 and rows // n in spans), default=1)
+    if folds == 1:
+        return offsets, 1
+    row = var("fold", folds) * (rows // folds) + var("row", rows // folds)
+    return (evaluate(offsets[0], {"row": row}), evaluate(offsets[1], {"row": row})), folds
 
 
 def _batches(matrices: int, rows: range, cols: range) -> Iterator[tuple[slice, Offsets, Offsets]]:
@@ -94,7 +111,7 @@ def _move_by_index(source: Side, destination: Side, rows: range, cols: int, item
         written[there] = read[here]
 
 
-def repeats(offset: Index, name: str, extent: int, period: int) -> bool:
+def _repeats(offset: Index, name: str, extent: int, period: int) -> bool:
     """Whether it is proved that every `period` values of one variable are placed as the first are, but for a shift."""
     if period >= extent:
         return True
@@ -114,15 +131,16 @@ def _moduli(offset: Index, name: str) -> Iterator[int]:
 
 
 @functools.lru_cache(256)
-def _block_shape(source: Index, destination: Index, shape: tuple[int, int], item: int) -> tuple[int, int] | None:
+def _block_shape(offsets: tuple[Index, Index], shape: tuple[int, int], item: int) -> tuple[int, int] | None:
     """A block by which both placements repeat, with sides as near to a cache line as they allow."""
     sides = []
-    ideal = max(_BLOCK_BYTES // item, 16)
+    line = max(_BLOCK_BYTES // item, 16)
     for name, extent in zip(("row", "col"), shape, strict=True):
-        spans = {span for offset in (source, destination) for span in _moduli(offset, name)}
-        tried = {math.lcm(span, least) for span in {1, *spans, math.lcm(*spans)} for least in (1, 16, ideal)}
+        spans = {span for offset in offsets for span in _moduli(offset, name)}
+        tried = {math.lcm(span, least) for span in {1, *spans, math.lcm(*spans)} for least in (1, 16, line)}
+        ideal = max(line, min(math.lcm(*spans), 2 * line))  # a whole tile, if it is small, has the longest runs
         ranked = sorted({min(side, extent) for side in (*tried, extent)}, key=lambda side: abs(math.log(side / ideal)))
-        sides.append(next(s for s in ranked if all(repeats(o, name, extent, s) for o in (source, destination))))
+        sides.append(next(s for s in ranked if all(_repeats(o, name, extent, s) for o in offsets)))
     return (sides[0], sides[1]) if math.prod(sides) * item <= _LARGEST_BLOCK_BYTES else None
 
 
@@ -135,13 +153,20 @@ def _cut(span: range, side: int) -> list[tuple[range, int]]:
 
 
 @functools.lru_cache(64)
-def _block_move(offsets: tuple[Index, Index], first_row: int, height: int, width: int, item: int) -> BlockMove:
+def _block_move(
+    offsets: tuple[Index, Index], folds: int, first_row: int, height: int, width: int, item: int
+) -> BlockMove:
     row, col = np.arange(first_row, first_row + height)[:, None], np.arange(width)
-    within = [_at(offset, row, col) - _at(offset, first_row, 0) for offset in offsets]
+    fold = np.arange(folds)[:, None, None]
+    within = [_at(offset, row, col, fold) - _at(offset, first_row, 0) for offset in offsets]
     return block_move(*((places[..., None] + np.arange(item)).ravel() for places in within))
 
 
 def _origins(source: Side, destination: Side, rows: range, cols: range) -> Iterator[Offsets]:
     for matrices, row, col in _batches(len(source.starts), rows, cols):
         sides = [side.starts[matrices, None, None] + _at(side.offset, row, col) for side in (source, destination)]
-        yield np.stack(sides, axis=-1).reshape(-1, 2)
+        origins, corner = np.stack(sides, axis=-1), sides[1][0, :2, :2]
+        if corner.shape == (2, 2) and corner[1, 0] < corner[0, 1]:  # the destination runs down the columns
+            bands = np.split(origins, range(_BAND_BLOCKS, len(row), _BAND_BLOCKS), axis=1)
+            origins = np.concatenate([band.swapaxes(1, 2).reshape(-1, 2) for band in bands])
+        yield origins.reshape(-1, 2)

@@ -16,6 +16,7 @@ from roller.data.native import compile_function, loop, shuffle
 Offsets = NDArray[np.int64]
 _VECTOR_BYTES = 16
 _WIDEST_COPY = 64
+_BLOCKS_AHEAD = 2  # a block reads more rows at once than the hardware prefetcher follows
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,11 @@ def block_move(sources: Offsets, destinations: Offsets) -> BlockMove:
     for width in (_VECTOR_BYTES, _VECTOR_BYTES // 2, _VECTOR_BYTES // 4, _VECTOR_BYTES // 8):
         if width > copied and (move := _shuffled(sources, destinations, width)):
             return move
-    bundles = np.stack([sources[::copied], destinations[::copied]], axis=1)
-    return BlockMove(_compile(copied, tuple(range(copied))), bundles)
+    return _in_reading_order(copied, np.arange(copied), np.stack([sources[::copied], destinations[::copied]], axis=1))
+
+
+def _in_reading_order(width: int, places: Offsets, bundles: Offsets) -> BlockMove:
+    return BlockMove(_compile(width, tuple(places.tolist())), bundles[np.argsort(bundles[:, 0], kind="stable")])
 
 
 def _in_whole_vectors(ascending: Offsets, width: int) -> bool:
@@ -54,14 +58,14 @@ def _shuffled(sources: Offsets, destinations: Offsets, width: int) -> BlockMove 
     if not (_in_whole_vectors(sources[by_source], width) and _in_whole_vectors(destinations, width)):
         return None
     # Row v: the bytes of source vector v, by their ranks in the destination.
-    ranks = by_source.reshape(-1, width)
+    ranks: Offsets = by_source.reshape(-1, width)
     count = len(np.unique(ranks[0] // width))
-    if len(ranks) % count:
+    if len(ranks) % count or width % count:
         return None
     arranged = np.argsort(ranks.min(axis=1), kind="stable")
     ranks = ranks[arranged].reshape(-1, count, width)
-    written = np.sort(ranks // width, axis=2).reshape(len(ranks), count, count, -1) if width % count == 0 else None
-    if written is None or not (written == written[:, :1, :, :1]).all() or not (np.diff(written[:, 0, :, 0]) > 0).all():
+    written = np.sort(ranks // width, axis=2).reshape(len(ranks), count, count, -1)
+    if not (written == written[:, :1, :, :1]).all() or not (np.diff(written[:, 0, :, 0]) > 0).all():
         return None
     vectors = written[:, 0, :, 0]
     places = (ranks[..., None] // width > vectors[:, None, None, :]).sum(axis=-1) * width + ranks % width
@@ -69,7 +73,7 @@ def _shuffled(sources: Offsets, destinations: Offsets, width: int) -> BlockMove 
         return None
     read = sources[by_source[::width]][arranged].reshape(-1, count)
     bundles = np.concatenate([read, destinations[vectors * width]], axis=1)
-    return BlockMove(_compile(width, tuple(places[0].ravel().tolist())), bundles)
+    return _in_reading_order(width, places[0].ravel(), bundles)
 
 
 def _butterfly(width: int, places: tuple[int, ...]) -> tuple[list[str], list[str]]:
@@ -112,6 +116,8 @@ def _compile(width: int, places: tuple[int, ...]) -> Callable[..., None]:
     for i in range(count):
         body += address(f"%read{i}", "%from", "%bundles", 2 * count, "%bundle", i)
         body.append(f"%v{i} = load {vector}, ptr %read{i}, align 1")
+        body.append(f"%soon{i} = getelementptr i8, ptr %ahead, i64 %read{i}.offset")
+        body.append(f"call void @llvm.prefetch.p0(ptr %soon{i}, i32 0, i32 2, i32 1)")
     shuffles, results = _butterfly(width, places)
     body += shuffles
     for i, result in enumerate(results):
@@ -120,6 +126,10 @@ def _compile(width: int, places: tuple[int, ...]) -> Callable[..., None]:
     block = [
         *address("%from", "%source", "%origins", 2, "%block", 0),
         *address("%to", "%destination", "%origins", 2, "%block", 1),
+        f"%later = add i64 %block, {_BLOCKS_AHEAD}",
+        "%last = sub i64 %blocks, 1",
+        "%fetched = call i64 @llvm.smin.i64(i64 %later, i64 %last)",
+        *address("%ahead", "%source", "%origins", 2, "%fetched", 0),
         *loop("bundle", "%bundle_count", body),
     ]
     head = (

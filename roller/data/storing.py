@@ -42,7 +42,7 @@ def fetch(data: Bytes, shape: tuple[int, ...], dtype: DataType, layout: Layout) 
     if layout.transposed:
         return fetch(data, transposed(shape), dtype, layout.T).swapaxes(-1, -2)
     rows, cols = shape[-2:]
-    if dtype.group > 1 and math.prod(shape) and _group_offset(layout, rows, cols) is not None:
+    if dtype.group > 1 and 0 not in shape and _group_offset(layout, rows, cols) is not None:
         plain = Layout().resolve(dtype)
         return unpack(data if layout.is_plain else convert(data, shape, dtype, layout, plain), dtype).reshape(shape)
     return _fetch_codes(data, shape, dtype, layout)

@@ -1,0 +1,145 @@
+"""`roller layout`: lists the layouts, shows a safetensors file's tensors, or converts them."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from roller.ops.errors import RollerError
+
+if TYPE_CHECKING:
+    from roller.data.files import Checkpoint, Description
+    from roller.ops.layout import Layout
+
+_RULE = "[PATTERN=]LAYOUT"
+
+
+def layout(
+    source: Annotated[Path | None, typer.Argument(help="A safetensors file. Alone, its tensors are listed.")] = None,
+    output: Annotated[Path | None, typer.Argument(help="The converted file. It may be the source.")] = None,
+    to: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar=_RULE,
+            help="A new layout, such as aiter_weight or '*.weight=hipblaslt(fp4)'. With no pattern, a layout of scales "
+            "takes the scales and any other the quantised weights. May be repeated; the last match wins.",
+        ),
+    ] = None,
+    old: Annotated[
+        list[str] | None,
+        typer.Option("--from", metavar=_RULE, help="The layout that another tool left tensors in. May be repeated."),
+    ] = None,
+) -> None:
+    """List the named layouts, or convert the tensors of a safetensors file from one layout to another."""
+    from roller.data.files import open_checkpoint
+
+    if bool(to) != (output is not None) or (old and not to):
+        raise RollerError("a conversion needs both files and a layout: roller layout SOURCE OUTPUT --to LAYOUT")
+    if source is None:
+        _list_layouts()
+        return
+    with open_checkpoint(source) as checkpoint:
+        if output is None:
+            rows = [(name, str(t.dtype), str(t.shape), str(t.layout)) for name, t in checkpoint.tensors.items()]
+            _print_table(("tensor", "type", "shape", "layout"), rows)
+        else:
+            _convert(checkpoint, output, old or [], to or [])
+
+
+def _print_table(headings: tuple[str, ...], rows: Sequence[Sequence[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(cell if cell.isprintable() else repr(cell) for cell in row))
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # one line a row, for grep
+    with console.capture() as captured:
+        console.print(table)
+    typer.echo(re.sub(r" +\n", "\n", captured.get()), nl=False)
+
+
+def _list_layouts() -> None:
+    from roller.ops.layouts import NAMED
+
+    rows: list[tuple[str, ...]] = []
+    for name, build in NAMED.items():
+        arguments = ", ".join(f"{p.name}={p.default!r}" for p in inspect.signature(build).parameters.values())
+        rows.append((name, arguments, " ".join((build.__doc__ or "").split())))
+    _print_table(("layout", "arguments", "what it is"), rows)
+
+
+def _assign(rules: list[str], tensors: Mapping[str, "Description"]) -> dict[str, "Layout"]:
+    """The layout that the rules give to each tensor that they pick."""
+    from roller.ops.layout_text import as_layout
+    from roller.ops.layouts import is_for_scales
+    from roller.ops.types import SCALE_TYPES
+
+    matrices = [name for name, tensor in tensors.items() if len(tensor.shape) > 1]
+    scales = [name for name in matrices if tensors[name].dtype in SCALE_TYPES]
+    others = [name for name in matrices if name not in scales]
+    narrow = [name for name in others if tensors[name].dtype.bits <= 8 and tensors[name].dtype != "bool"]
+    assigned: dict[str, Layout] = {}
+    for rule in rules:
+        pattern, text = rule.split("=", 1) if "=" in rule.partition("(")[0] else ("", rule)
+        chosen = as_layout(text)
+        if pattern:
+            picked = [name for name in matrices if fnmatchcase(name, pattern.strip())]
+        elif chosen.is_plain:
+            picked = matrices
+        else:
+            picked = (scales or narrow) if is_for_scales(chosen) else (narrow or others)
+        if not picked:
+            raise RollerError(f"{rule!r} picks no matrix: `roller layout FILE` lists the names for PATTERN=LAYOUT")
+        assigned |= dict.fromkeys(picked, chosen)
+    return assigned
+
+
+def _with_layouts(tensors: Mapping[str, "Description"], layouts: Mapping[str, "Layout"]) -> dict[str, "Description"]:
+    for name, chosen in layouts.items():
+        try:
+            chosen.resolve(tensors[name].dtype).check(tensors[name].shape, "it")
+        except RollerError as error:
+            raise RollerError(f"tensor {name!r}: {error}") from None
+    return {name: replace(tensor, layout=layouts.get(name, tensor.layout)) for name, tensor in tensors.items()}
+
+
+def _convert(checkpoint: "Checkpoint", output: Path, old_rules: list[str], new_rules: list[str]) -> None:
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    from roller.data import Packed, files, preSwizzle
+
+    declared = _assign(old_rules, checkpoint.tensors)
+    old = _with_layouts(checkpoint.tensors, declared)
+    for name, stated in declared.items():
+        found = checkpoint.tensors[name]
+        if not found.layout.is_plain and not found.layout.matches(stated, found.shape, found.dtype):
+            raise RollerError(f"tensor {name!r} is recorded in layout {found.layout}, not {stated}: leave --from out")
+        if not found.layout.is_plain:
+            old[name] = found
+        elif old[name].entry().nbytes != found.entry().nbytes:
+            raise RollerError(f"tensor {name!r} of shape {found.shape} lacks the padding that layout {stated} has")
+    assigned = _assign(new_rules, old)
+    new = _with_layouts(old, assigned)
+    with Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)) as progress:
+        task = progress.add_task("Converting", total=sum(tensor.entry().nbytes for tensor in new.values()))
+
+        def converted(name: str) -> Packed:
+            packed = Packed(checkpoint[name].data, old[name].shape, old[name].dtype, old[name].layout)
+            packed = preSwizzle(packed, assigned[name]) if name in assigned else packed
+            progress.advance(task, packed.nbytes)
+            return packed
+
+        files.write(output, new, checkpoint.metadata, converted)
+    changed = [(name, str(old[name].layout), str(new[name].layout)) for name in new if old[name] != new[name]]
+    if changed:
+        _print_table(("tensor", "from", "to"), changed)
+    typer.echo(f"Wrote {output}: {len(changed)} of {len(new)} tensors converted.")
