@@ -57,6 +57,7 @@ class TensorMap:
     strides: tuple[Index, ...]  # in bytes, of every axis but the first
     box: tuple[int, ...]
     swizzle_bytes: int  # 0, 32, 64 or 128
+    start_bytes: Index = 0  # from the tensor's address to the map's
 
 
 Argument = Pointer | Integer | ScalarBits | TensorMap

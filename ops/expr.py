@@ -4,13 +4,13 @@ The operators + - * // % ^ work alike on ints, NumPy arrays and expressions, so 
 serves the host and the kernel. What is divided, or goes through XOR, must not be negative.
 """
 
+from __future__ import annotations
+
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, reduce
 from math import gcd, prod
 from typing import Any, TypeAlias
-
-Index: TypeAlias = "int | Expr"
 
 _CACHED = 1 << 16
 
@@ -20,7 +20,7 @@ class Atom:
 
     __slots__ = ("_hash", "high", "kind", "low", "operands", "text", "variables")
 
-    def __init__(self, kind: str, operands: tuple["Index", ...], low: int, high: int, name: str = "") -> None:
+    def __init__(self, kind: str, operands: tuple[Index, ...], low: int, high: int, name: str = "") -> None:
         self.kind, self.operands, self.low, self.high = kind, operands, low, high
         self.text = name or _atom_text(kind, operands)
         self.variables: frozenset[str] = frozenset([name]) if name else frozenset().union(*map(variables, operands))
@@ -109,6 +109,9 @@ class Expr:
     __rxor__ = __xor__
 
 
+Index: TypeAlias = int | Expr
+
+
 def var(name: str, extent: int, low: int = 0) -> Expr:
     """A variable that takes the values `low` to `extent` - 1."""
     return Expr(((Atom("var", (), low, extent - 1, name), 1),))
@@ -178,6 +181,23 @@ def maximum(a: Index, b: Index) -> Index:
     return _single("max", (a, b), max(lowest(a), lowest(b)), max(highest(a), highest(b)))
 
 
+def lookup(table: Expr, position: Index) -> Index:
+    """The entry at `position` of an integer tensor. `table` is a variable with its name and its entries' range."""
+    return _single("at", (table, position), table.low, table.high)
+
+
+def is_looked_up(x: Index) -> bool:
+    return any(atom.kind == "at" for atom in atoms(x))
+
+
+def atoms(x: Index) -> Iterator[Atom]:
+    """Every atom in `x`, at any depth."""
+    for atom, _ in terms_of(x):
+        yield atom
+        for operand in atom.operands:
+            yield from atoms(operand)
+
+
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "*": operator.mul,
     "//": operator.floordiv,
@@ -185,6 +205,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "^": operator.xor,
     "min": minimum,
     "max": maximum,
+    "at": lookup,
 }
 
 
@@ -205,6 +226,8 @@ def evaluate(x: Index, values: Mapping[str, Any]) -> Any:
 
 
 def _atom_text(kind: str, operands: tuple[Index, ...]) -> str:
+    if kind == "at":
+        return f"{operands[0]}[{operands[1]}]"
     if kind in ("min", "max"):
         return f"{kind}({operands[0]}, {operands[1]})"
     texts = [str(o) if not isinstance(o, Expr) or _lone_atom(o) else f"({o})" for o in operands]

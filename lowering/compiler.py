@@ -1,0 +1,192 @@
+"""The way of a Command: `specialise` decides what to compile for a call, and `lower` compiles it."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any
+
+from roller.lowering import toolchain
+from roller.lowering.amd.machine import AmdMachine
+from roller.lowering.control import Copy, Multiply, find
+from roller.lowering.cut import cut
+from roller.lowering.emit.emitter import Emitter, Part
+from roller.lowering.explaining import explain
+from roller.lowering.job import Job, Memory, Workspace
+from roller.lowering.kernel_graph import KernelGraph
+from roller.lowering.nvidia.machine import NvidiaMachine
+from roller.lowering.parameters import Parameters
+from roller.lowering.passes import PASSES, Pass
+from roller.lowering.passes.translate import translate
+from roller.lowering.planning import Stage, plan
+from roller.lowering.symbols import Symbols
+from roller.lowering.target import Target
+from roller.lowering.targets import TARGETS
+from roller.lowering.variant import Argument, Binary, Call, Integer, Launch, Schedule, Temporary, TensorMap
+from roller.lowering.verify import verify
+from roller.ops import Command
+from roller.ops.errors import RollerError
+from roller.ops.expr import Index, ceil_div, maximum
+
+Assemble = Callable[[str, str, str], Binary]
+_MACHINES = {"amd": AmdMachine, "nvidia": NvidiaMachine}
+_MOST_WORKGROUPS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Specialisation:
+    """All that decides a variant's code. Calls that give equal ones share the variant."""
+
+    target: str
+    stages: tuple[Stage, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch of a variant. It may hold several kernel graphs; `graph` is the first."""
+
+    binary: Binary
+    launch: Launch
+    graphs: tuple[KernelGraph, ...]
+    steps: tuple[tuple[str, KernelGraph], ...]  # of the first graph, by the pass that made each, if they were kept
+
+    @property
+    def graph(self) -> KernelGraph:
+        return self.graphs[0]
+
+    @property
+    def instruction(self) -> str | None:
+        """The name of its matrix instruction."""
+        return next((node.instruction.name for node in find(self.graph.body, Multiply) if node.instruction), None)
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """How each tensor, by name, really moves."""
+        found = {}
+        for copy in find(self.graph.body, Copy):
+            for view in copy.views:
+                if isinstance(view.memory, Memory):
+                    how = copy.instruction.label if copy.instruction else "per lane"
+                    found[view.memory.name.lstrip("\0")] = how + " to LDS" * copy.frame.endswith(".copy") * (
+                        not copy.is_asynchronous
+                    )
+        return found
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.graph.parameters.given
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(write.place.memory.name for graph in self.graphs for write in graph.job.writes))
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        jobs = [graph.job for graph in self.graphs]
+        names = [place.memory.name for job in jobs for place in job.places[len(job.writes) :]]
+        return tuple(dict.fromkeys([*names, *(table.name for job in jobs for table in job.tables)]))
+
+
+@dataclass(frozen=True)
+class Variant:
+    command: Command = field(repr=False)
+    target: Target
+    kernels: tuple[Kernel, ...]
+    temporaries: tuple[Temporary, ...]
+
+    @property
+    def main(self) -> Kernel:
+        """The last kernel with a product, or else the last."""
+        return next((kernel for kernel in reversed(self.kernels) if kernel.graph.job.products), self.kernels[-1])
+
+    @property
+    def unit(self) -> str:
+        """The least exact kind of matrix unit that it may use."""
+        nodes = (node for kernel in self.kernels for graph in kernel.graphs for node in find(graph.body, Multiply))
+        return next((n.instruction.unit for n in nodes if n.instruction and n.instruction.unit != "fp32"), "fp32")
+
+    def schedule(self, call: Call) -> Schedule:
+        value = Symbols(self.command, call, self.target.units).value
+
+        def concrete(argument: Argument) -> Argument:
+            if isinstance(argument, TensorMap):
+                extents, strides = (tuple(map(value, sizes)) for sizes in (argument.extents, argument.strides))
+                return replace(argument, extents=extents, strides=strides, start_bytes=value(argument.start_bytes))
+            return Integer(value(argument.value), argument.bits) if isinstance(argument, Integer) else argument
+
+        launches = tuple(
+            replace(launch, arguments=tuple(map(concrete, launch.arguments)), workgroups=value(launch.workgroups))
+            for launch in (kernel.launch for kernel in self.kernels)
+        )
+        if any(value(launch.workgroups) > _MOST_WORKGROUPS for launch in launches):
+            raise RollerError(f"these sizes need more than {_MOST_WORKGROUPS} workgroups: choose a larger tile")
+        return Schedule(launches, tuple(replace(t, size_bytes=value(t.size_bytes)) for t in self.temporaries))
+
+    def explain(self) -> str:
+        return explain(self)
+
+
+def specialise(command: Command, target: Target, parameters: Parameters, call: Call) -> Specialisation:
+    if not command.outputs:
+        raise RollerError("the Command stores nothing; end it with T_Store_Tiled(value, tensor)")
+    symbols = Symbols(command, call, target.units)
+    return Specialisation(target.name, plan(cut(command, call, symbols, parameters), target, symbols))
+
+
+def run_passes(job: Job, target: Target, passes: Sequence[Pass] = PASSES) -> list[tuple[str, KernelGraph]]:
+    """The kernel graph after each pass. ROLLER_VERIFY=1 checks each, as the tests do."""
+    steps = [("translate", translate(job, target))]
+    for step in passes:
+        steps.append((step.__name__, step(steps[-1][1])))
+        if os.environ.get("ROLLER_VERIFY"):
+            verify(steps[-1][1])
+    return steps
+
+
+def lower(
+    command: Command,
+    specialisation: Specialisation,
+    assemble: Assemble = toolchain.assemble,
+    keep_steps: bool = False,
+    passes: Sequence[Pass] = PASSES,
+) -> Variant:
+    target = TARGETS[specialisation.target]
+    kernels = tuple(_kernel(stage, target, assemble, keep_steps, passes) for stage in specialisation.stages)
+    graphs = [graph for kernel in kernels for graph in kernel.graphs]
+    workspaces = (workspace for graph in graphs for workspace in graph.job.workspaces + graph.scratch)
+    return Variant(command, target, kernels, _temporaries(workspaces))
+
+
+def _kernel(stage: Stage, target: Target, assemble: Assemble, keep_steps: bool, passes: Sequence[Pass]) -> Kernel:
+    parts, histories = [], []
+    first: Index = 0
+    for choice in stage:
+        own = [run_passes(job, target, passes) for job in choice]
+        graphs = [steps[-1][1] for steps in own]
+        alone = len(stage) == len(choice) == 1
+        parts += [Part(graph, first, None if alone else first + graph.workgroups) for graph in graphs]
+        first += reduce(maximum, (graph.workgroups for graph in graphs))
+        histories += own
+    graphs = [part.kernel for part in parts]
+    machine, symbol = _MACHINES[target.vendor](graphs), f"roller_{graphs[0].job.name}"
+    binary = assemble(Emitter(machine).kernel(symbol, parts), symbol, target.name)
+    on_nvidia = target.vendor == "nvidia"
+    launch = Launch(
+        symbol,
+        tuple(machine.arguments),
+        first,
+        machine.threads,
+        machine.shared_bytes * on_nvidia,
+        graphs[0].cluster(),
+        on_nvidia,
+    )
+    return Kernel(binary, launch, tuple(graphs), tuple(histories[0]) if keep_steps else ())
+
+
+def _temporaries(workspaces: Iterable[Workspace]) -> tuple[Temporary, ...]:
+    found = {}
+    for workspace in workspaces:
+        memory = workspace.memory
+        size_bytes = ceil_div(memory.batch_stride * workspace.batches * memory.dtype.bits, 8)
+        found[memory.name] = Temporary(memory.name, size_bytes, workspace.zeroed)
+    return tuple(found.values())

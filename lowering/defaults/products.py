@@ -1,0 +1,57 @@
+"""The parameters of a job with products: those of the candidates that can work and that the model rates fastest."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from roller.lowering.defaults.lockstep import lockstep_candidates
+from roller.lowering.defaults.model import Problem, clocks
+from roller.lowering.defaults.roles import role_candidates
+from roller.lowering.defaults.rules import objection
+from roller.lowering.job import Job
+from roller.lowering.matching import constant_in_blocks, shape_in, sides
+from roller.lowering.parameters import Parameters
+from roller.lowering.rewrites.widen import allowed
+from roller.lowering.symbols import UNITS, Symbols
+from roller.lowering.target import MatrixInstruction, Target
+from roller.ops.errors import RollerError
+
+
+def product_parameters(job: Job, target: Target, symbols: Symbols) -> Parameters:
+    problem = Problem.of(job, target, symbols.value, symbols.value(UNITS))
+    rated = [
+        (clocks(problem, instruction, parameters), number, parameters)
+        for number, (instruction, parameters) in enumerate(candidates(job, target))
+    ]
+    return min(rated)[2]
+
+
+@lru_cache(1024)
+def candidates(job: Job, target: Target) -> list[tuple[MatrixInstruction, Parameters]]:
+    found: dict[Parameters, MatrixInstruction] = {}
+    objections = []
+    for instruction, given in _instructions(job, target):
+        propose = role_candidates if instruction.reads_shared else lockstep_candidates
+        for parameters in propose(job, target, instruction, given):
+            if why := objection(job, target, instruction, parameters):
+                objections.append(why)
+            else:
+                found.setdefault(parameters, instruction)
+    if not found:
+        why = max(objections, key=objections.count, default="no matrix instruction and tile fit them")
+        raise RollerError(f"{job.parameters} cannot work on {target.name}: {why}")
+    return [(instruction, parameters) for parameters, instruction in found.items()]
+
+
+def _instructions(job: Job, target: Target) -> Iterator[tuple[MatrixInstruction, Parameters]]:
+    """Each instruction that takes the job's operands, either way round, with the parameters that name it."""
+    asked = job.parameters
+    for swapped in (False, True) if asked.swap_operands is None else (asked.swap_operands,):
+        own = sides(job.products[0])[:: -1 if swapped else 1]
+        given = replace(asked, swap_operands=swapped)
+        for instruction in target.matrix:
+            if instruction.types == tuple(side.data.dtype for side in own) and allowed(instruction, given):
+                scales = [side.scale for side in own if side.scale]
+                if all(x.dtype in instruction.scale_types and constant_in_blocks(x, instruction.block) for x in scales):
+                    m, n, k = shape_in(instruction, swapped)
+                    yield instruction, given.completed(wave_m=m, wave_n=n, wave_k=k)

@@ -1,0 +1,69 @@
+"""Why a complete set of parameters cannot work, as far as can be told before the passes run."""
+
+from roller.lowering.defaults.model import stage_bytes
+from roller.lowering.job import Job, Reduce
+from roller.lowering.parameters import Parameters
+from roller.lowering.passes.stream_k import splits_k
+from roller.lowering.target import MatrixInstruction, Target
+
+_SPARE_REGISTERS = 24
+
+
+def waves_along(parameters: Parameters, target: Target, instruction: MatrixInstruction) -> dict[str, float]:
+    """How many instructions run side by side along m and n."""
+    waves = {
+        "m": parameters.number("workgroup_size_x") / target.wave_size,
+        "n": float(parameters.number("workgroup_size_y")),
+    }
+    waves["n" if parameters.swap_operands else "m"] /= instruction.threads // target.wave_size
+    return waves
+
+
+def objection(job: Job, target: Target, instruction: MatrixInstruction, parameters: Parameters) -> str | None:
+    number = parameters.number
+    threads = number("workgroup_size_x") * number("workgroup_size_y")
+    for axis, waves in (waves_along(parameters, target, instruction) | {"k": 1.0}).items():
+        tile, wave = number(f"mac_{axis}"), number(f"wave_{axis}")
+        if not waves.is_integer():
+            return f"the workgroup must hold whole waves of {target.wave_size}, and {instruction.threads} threads for each instruction"
+        if tile % (wave * waves):
+            return f"mac_{axis} = {tile} must be a multiple of wave_{axis} = {wave} times its {waves:g} waves"
+        repeats = int(tile // (wave * waves))
+        if sum(bool(x & (x - 1)) for x in (repeats, int(waves))) > 1 or (wave & (wave - 1) and tile != wave):
+            return f"mac_{axis} = {tile} may have an odd factor in only one of its instruction, waves and repeats"
+    if threads + instruction.reads_shared * target.producer_waves * target.wave_size > target.max_threads:
+        return f"a workgroup has at most {target.max_threads} threads"
+    sums = number("mac_m") * number("mac_n") * len(job.products) // threads
+    registers = min(target.max_registers, target.registers // threads // number("workgroups_per_cu"))
+    if sums + _SPARE_REGISTERS > registers:
+        return f"each thread would hold {sums} sums in its {registers} registers; choose a smaller tile or more waves"
+    if stage_bytes(job, parameters) * number("stages") * number("workgroups_per_cu") > target.shared_bytes:
+        return f"{number('stages')} stage(s) of {stage_bytes(job, parameters)} bytes do not fit {target.shared_bytes} of shared memory"
+    for value in job.values:
+        if isinstance(value, Reduce) and value.block and number(f"mac_{value.axis}") % value.block:
+            return f"mac_{value.axis} must be a multiple of the output's blocks of {value.block}"
+    return _scheduling_objection(job, target, instruction, parameters)
+
+
+def _scheduling_objection(
+    job: Job, target: Target, instruction: MatrixInstruction, parameters: Parameters
+) -> str | None:
+    number = parameters.number
+    along_m, along_n = number("workgroup_cluster_size_x"), number("workgroup_cluster_size_y")
+    if along_m * along_n > target.max_cluster:
+        return f"a cluster has at most {target.max_cluster} workgroup(s)"
+    if along_m * along_n > 1 and target.producer_waves:
+        if not instruction.reads_shared or min(along_m, along_n) > 1 or along_m * along_n & (along_m * along_n - 1):
+            return "a cluster runs along one axis, is a power of two, and needs the tensor cores"
+    if job.groups and along_m > 1:
+        return "a cluster cannot run along grouped rows"
+    if parameters.workgroup_remap_xcc and target.chiplets == 1:
+        return "workgroup_remap_xcc needs a GPU with chiplets"
+    streams = parameters.stream_k not in (None, "none")
+    if streams and number("split_k") > 1:
+        return "give stream_k or split_k, not both"
+    if streams and parameters.batch_invariant:
+        return "stream_k cuts K by the number of tiles, so it cannot be batch_invariant; use split_k"
+    if parameters.num_wgs and not (streams or (parameters.persistent and not splits_k(parameters))):
+        return "num_wgs needs stream_k or persistent=True"
+    return None

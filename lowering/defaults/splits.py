@@ -1,0 +1,22 @@
+"""The ways to share K between workgroups that are worth rating."""
+
+from collections.abc import Iterator
+
+from roller.lowering.parameters import Parameters
+from roller.lowering.passes.stream_k import splits_k
+
+
+def with_splits(parameters: Parameters, persistent: bool) -> Iterator[Parameters]:
+    if splits_k(parameters):
+        yield parameters
+        return
+    yield parameters.completed(persistent=persistent or bool(parameters.num_wgs))
+    if (
+        parameters.split_k is None
+        and parameters.stream_k is None
+        and parameters.persistent is None
+        and not parameters.num_wgs
+    ):
+        yield from (parameters.completed(split_k=splits) for splits in (2, 4, 8))
+        if not parameters.batch_invariant:
+            yield parameters.completed(stream_k="two_tile")

@@ -1,0 +1,116 @@
+"""Hopper's conversions: its FP8 instructions, and widening that works on whole words of packed values."""
+
+from collections.abc import Sequence
+
+from roller.lowering.emit.bits import Piece, code_of, pack, word_at
+from roller.lowering.emit.builder import FLOAT, I32, Value, integer
+from roller.lowering.emit.numbers import Numbers
+from roller.lowering.nvidia.tables import PTX_TYPES
+from roller.ops.types import BF8, BF16, E4M3, E8M0, FP4, FP8, FP16, DataType
+
+_HALVES, _BYTES = 0x00010001, 0x01010101
+
+
+class NvidiaNumbers(Numbers):
+    def compute(
+        self, op: str, result: DataType, dtypes: Sequence[DataType], operands: Sequence[Sequence[Piece]]
+    ) -> list[Piece]:
+        source, scales = dtypes[0], list(dtypes[1:])
+        if source is FP4 and result is BF8 and op in ("fold", "convert"):
+            shifts = operands[1] if op == "fold" else [Piece(integer(E8M0.bias))] * len(operands[0])
+            return list(map(self._looked_up, operands[0], shifts))
+        widens = (op, scales) in (("mul", [E8M0]), ("convert", [])) and len(operands[0]) % 2 == 0
+        if widens and result is BF16 and source in (FP4, FP8, BF8):
+            pieces = []
+            for first in range(0, len(operands[0]), 2):
+                pair, *scale = (run[first : first + 2] for run in operands)
+                word = self._fp4_pair(pair) if source is FP4 else self._fp8_pair(pair, source)
+                word = self._packed("mul.rn.bf16x2", word, self._scale_pair(scale[0])) if scale else word
+                pieces += [Piece(word, 0), Piece(word, 16)]
+            return pieces
+        return super().compute(op, result, dtypes, operands)
+
+    def _packed(self, name: str, *words: Value) -> Value:
+        operands = ", ".join(f"${i}" for i in range(len(words) + 1))
+        return self.code.asm([I32], f"{name} {operands};", "=r" + ",r" * len(words), *words, pure=True)[0]
+
+    def _permute(self, low: Value, high: Value, selector: Value) -> Value:
+        return self._packed("prmt.b32", low, high, selector)
+
+    def _looked_up(self, piece: Piece, shift: Piece) -> Piece:
+        """An FP4 value times a power of two that keeps it normal in E5M2: its magnitude picks a byte from a table."""
+        code = self.code
+        word, bit = word_at(code, piece)
+        key = ("looked up", word, bit // 16, shift)
+        if key not in code.known:
+            step = code.op("sub", code_of(code, shift, 32), E8M0.bias)
+            low = code.op("add", code.op("mul", step, 0x04040400), 0x3E3C3800)  # 0, 0.5, 1, 1.5
+            high = code.op("add", code.op("mul", step, 0x04040404), 0x46444240)  # 2, 3, 4, 6
+            selector = code.op("lshr", code.op("and", word, 0x77777777), bit // 16 * 16)
+            signs = self._permute(code.op("shl", word, 4), word, integer(0x7362 if bit >= 16 else 0x5140))
+            code.known[key] = code.op("or", self._permute(low, high, selector), code.op("and", signs, 0x80 * _BYTES))
+        return Piece(code.known[key], bit % 16 * 2)
+
+    def _fp4_pair(self, pair: Sequence[Piece]) -> Value:
+        """One product copies each value to where bf16 has its sign, and to where its exponent ends."""
+        code = self.code
+        (word, bit), (other, other_bit) = (word_at(code, piece) for piece in pair)
+        if other != word or other_bit != bit + 16:
+            word, bit = code.op("or", code_of(code, pair[0], 4), code.op("shl", code_of(code, pair[1], 4), 16)), 0
+        nibbles = code.op("and", code.op("lshr", word, bit // 8 * 8), 0xF * _HALVES << bit % 8)
+        placed = code.op("and", code.op("mul", nibbles, (1 << 12 | 1 << 6) >> bit % 8), 0x81C0 * _HALVES)
+        return self._packed("mul.rn.bf16x2", placed, _power_of_two(127 - FP4.bias))
+
+    def _as_halves(self, pair: Sequence[Piece], dtype: DataType) -> Value:
+        (word,) = pack(self.code, pair, 8)
+        text = f"cvt.rn.f16x2.{PTX_TYPES[FP8 if dtype is E4M3 else dtype]}x2 $0, $1;"
+        return self.code.asm([I32], text, "=r,h", self.code.resize(word, "i16"), pure=True)[0]
+
+    def _fp8_pair(self, pair: Sequence[Piece], dtype: DataType) -> Value:
+        code, halves = self.code, self._as_halves(pair, dtype)
+        if dtype is BF8:  # its infinities need the long way
+            return self.encode([self.decode_one(Piece(halves, bit), FP16) for bit in (0, 16)], BF16)[0].holder
+        sign_or_nan = self._packed("mul.rn.f16x2", halves, integer(0))  # both read the same in bf16
+        placed = code.op("or", code.op("and", code.op("lshr", halves, 3), 0x0FF0 * _HALVES), sign_or_nan)
+        return self._packed("mul.rn.bf16x2", placed, _power_of_two(127 - FP16.bias))
+
+    def _scale_pair(self, pair: Sequence[Piece]) -> Value:
+        """Two E8M0 codes as bf16. Neighbours in a word are converted together, and then each is spread."""
+        code = self.code
+        converted = []
+        for piece in pair:
+            word, bit = word_at(code, piece)
+            codes = self._permute(word, integer(0), integer(0x4342 if bit >= 16 else 0x4140))
+            bits = self._packed("max.u16x2", code.op("shl", codes, 7), integer(0x40 * _HALVES))  # code 0 is a subnormal
+            value = self._packed("fma.rn.bf16x2", bits, integer(0), bits)  # turns code 255 from infinity to NaN
+            converted.append((value, 0x32 if bit % 16 else 0x10))
+        (first, low), (second, high) = converted
+        return self._permute(first, second, integer(low | high + 0x44 << 8))
+
+    def decode_one(self, piece: Piece, dtype: DataType) -> Value:
+        if dtype not in (FP8, BF8, E4M3):
+            return super().decode_one(piece, dtype)
+        even = Piece(piece.holder, piece.bit - piece.bit % 16)
+        halves = self._as_halves([even, Piece(even.holder, even.bit + 8)], dtype)
+        return super().decode_one(Piece(halves, piece.bit % 16 * 2), FP16)
+
+    def encode(self, values: Sequence[Value], dtype: DataType) -> list[Piece]:
+        if dtype not in (FP8, BF8, E4M3):
+            return super().encode(values, dtype)
+        text = f"cvt.rn.satfinite.{PTX_TYPES[FP8 if dtype is E4M3 else dtype]}x2.f32 $0, $2, $1;"
+        pieces = []
+        for first in range(0, len(values), 2):
+            pair = values[first], values[min(first + 1, len(values) - 1)]
+            word = self.code.resize(self.code.asm(["i16"], text, "=h,f,f", *pair, pure=True)[0], I32)
+            pieces += [Piece(word, 0), Piece(word, 8)]
+        return pieces[: len(values)]
+
+    def exp2(self, x: Value) -> Value:
+        return self.code.asm([FLOAT], "ex2.approx.f32 $0, $1;", "=f,f", x, pure=True)[0]
+
+    def reciprocal(self, x: Value) -> Value:
+        return self.code.asm([FLOAT], "rcp.approx.ftz.f32 $0, $1;", "=f,f", x, pure=True)[0]
+
+
+def _power_of_two(exponent: int) -> Value:
+    return integer((exponent + 127 << 7) * _HALVES)

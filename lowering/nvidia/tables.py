@@ -1,0 +1,67 @@
+"""NVIDIA Hopper: matrix and copy instructions with their lane layouts, and memory sizes."""
+
+from itertools import product
+from typing import Any
+
+from roller.lowering.boxes import BoxCopy
+from roller.lowering.copies import LaneExchange
+from roller.lowering.fragments import REPLICA, Fragment, digits, parse_digits
+from roller.lowering.target import MatrixInstruction, Target, plain_fma
+from roller.ops.types import BF8, BF16, FP8, FP16, FP32, DataType
+
+PTX_TYPES = {BF16: "bf16", FP16: "f16", FP8: "e4m3", BF8: "e5m2", FP32: "tf32"}
+
+_ROWS = parse_digits("i1 i2 i4 i16 i32")  # the lanes' and the four warps' share of the 64 rows
+_LOWER_HALF = parse_digits("i8")
+
+
+def _wgmma(width: int, a: DataType, b: DataType) -> MatrixInstruction:
+    """A warpgroup's 64 x width product, 32 bytes deep."""
+    in_word = 32 // a.bits
+    depth = 8 * in_word
+    fragments = {
+        "a": Fragment(digits("k", 4, in_word) + _ROWS, digits("k", in_word) + _LOWER_HALF + digits("k", 2, depth // 2)),
+        "b": Fragment(digits(REPLICA, 128), digits("j", width) + digits("k", depth)),
+        "result": Fragment(digits("j", 4, 2) + _ROWS, digits("j", 2) + _LOWER_HALF + digits("j", width // 8, 8)),
+    }
+    return MatrixInstruction(
+        f"wgmma.m64n{width}k{depth}.f32.{PTX_TYPES[a]}.{PTX_TYPES[b]}",
+        (64, width, depth),
+        (a, b),
+        fragments,
+        clocks=width / 2,
+        reads_shared=True,
+        unit="hopper_fp8" if a.bits == 8 else "fp32",
+        promote_every=128 if a.bits == 8 else 0,
+        significant_bits=11,
+    )
+
+
+def _by_rows(lane: Any, position: Any) -> tuple[Any, Any]:
+    return lane % 8 * 4 + position // 2, lane // 8 * 2 + position % 2
+
+
+def _by_columns(lane: Any, position: Any) -> tuple[Any, Any]:
+    return position * 4 + lane % 8 // 2, lane // 8 * 2 + lane % 2
+
+
+_PAIRS = (*product((FP8, BF8), repeat=2), (BF16, BF16), (FP16, FP16), (FP32, FP32))
+
+SM_90A = Target(
+    name="sm_90a",
+    vendor="nvidia",
+    wave_size=32,
+    units=132,
+    shared_bytes=227 * 1024,
+    registers=65536,
+    max_registers=255,
+    matrix=(*(_wgmma(width, a, b) for a, b in _PAIRS for width in range(256, 0, -8)), plain_fma(32)),
+    copies=(
+        BoxCopy("cp.async.bulk.tensor"),
+        LaneExchange("stmatrix.sync.aligned.m8n8.x4.shared.b16", 16, 8, _by_rows, stores=True),
+        LaneExchange("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16", 16, 8, _by_columns, stores=True),
+    ),
+    producer_waves=4,
+    max_cluster=8,
+    bytes_per_clock=1750,
+)

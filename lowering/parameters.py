@@ -1,0 +1,98 @@
+"""Kernel parameters, under rocRoller's names. One that is left as None is chosen for each launch's sizes."""
+
+import numbers
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from roller.ops.errors import RollerError, unknown
+
+LOAD_PATHS = ("BufferToVGPR", "BufferToLDSViaVGPR", "BufferToLDS", "GlobalToVGPR", "GlobalToLDSViaVGPR", "TDMToLDS")
+STORE_PATHS = (
+    "VGPRToGlobalMemoryWithBuffer",
+    "VGPRToGlobalMemoryWithGlobal",
+    "VGPRToGlobalMemoryViaLDSWithBuffer",
+    "VGPRToGlobalMemoryViaLDSWithGlobal",
+)
+
+
+def _whole(least: int, most: int) -> Any:
+    return field(default=None, metadata={"range": (least, most)})
+
+
+def _one_of(*choices: Any) -> Any:
+    return field(default=None, metadata={"choices": choices})
+
+
+def _flag() -> Any:
+    return _one_of(False, True)
+
+
+@dataclass(frozen=True, repr=False)
+class Parameters:
+    mac_m: int | None = _whole(1, 4096)
+    mac_n: int | None = _whole(1, 16384)
+    mac_k: int | None = _whole(1, 16384)
+    wave_m: int | None = _whole(1, 256)
+    wave_n: int | None = _whole(1, 256)
+    wave_k: int | None = _whole(1, 128)
+    workgroup_size_x: int | None = _whole(32, 1024)  # threads along M
+    workgroup_size_y: int | None = _whole(1, 32)  # waves along N
+    swap_operands: bool | None = _flag()  # B gives the matrix instruction's rows
+    stages: int | None = _whole(1, 32)
+    load_path_a: str | None = _one_of(*LOAD_PATHS)
+    load_path_b: str | None = _one_of(*LOAD_PATHS)
+    load_scale_path_a: str | None = _one_of(*LOAD_PATHS)
+    load_scale_path_b: str | None = _one_of(*LOAD_PATHS)
+    store_path: str | None = _one_of(*STORE_PATHS)
+    rewrite_operands: bool | None = _flag()  # an earlier kernel may widen an operand, or lay it out anew
+    workgroup_mapping_dim: int | None = _whole(0, 1)
+    workgroup_mapping_value: int | None = _whole(1, 1 << 16)
+    workgroup_remap_xcc: bool | None = _flag()
+    workgroup_cluster_size_x: int | None = _whole(1, 16)
+    workgroup_cluster_size_y: int | None = _whole(1, 16)
+    workgroups_per_cu: int | None = _whole(1, 8)
+    persistent: bool | None = _flag()
+    num_wgs: int | None = _whole(1, 1 << 20)
+    stream_k: str | None = _one_of("none", "standard", "two_tile", "two_tile_dp_first")
+    split_k: int | None = _whole(1, 1024)
+    accumulate: str | None = _one_of("native", "fp32")
+    batch_invariant: bool | None = _flag()
+
+    @classmethod
+    def of(cls, **given: Any) -> "Parameters":
+        """Parameters from what a user wrote, checked one by one."""
+        rules = {f.name: f.metadata for f in fields(cls)}
+        for name in given.keys() - rules.keys():
+            raise unknown("parameter", name, rules)
+        return cls(**{name: _checked(name, value, rules[name]) for name, value in given.items() if value is not None})
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def completed(self, **defaults: Any) -> "Parameters":
+        """With these values for the ones that are not set."""
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    def number(self, name: str) -> int:
+        """A count, where leaving it out means 1."""
+        return int(getattr(self, name) or 1)
+
+    def __repr__(self) -> str:
+        return f"Parameters({', '.join(f'{name}={value!r}' for name, value in self.given.items())})"
+
+
+def _spelling(value: object) -> str:
+    return str(value).lower().replace("_", "")
+
+
+def _checked(name: str, value: Any, rule: Any) -> Any:
+    if "range" in rule:
+        least, most = rule["range"]
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+            raise RollerError(f"{name} must be a whole number from {least} to {most}, not {value!r:.100}")
+        return int(value)
+    for choice in rule["choices"]:
+        if _spelling(choice) == _spelling(value):
+            return choice
+    raise unknown(name, value, map(str, rule["choices"]))

@@ -1,0 +1,111 @@
+"""Chooses the matrix instruction, and with it the fragment of every frame."""
+
+from dataclasses import replace
+
+from roller.lowering.control import Combine, Copy, Multiply, Node, View, find, rewrite
+from roller.lowering.fragments import REPLICA, Digits, Fragment, count, digits, spread, without
+from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.matching import instruction_of
+from roller.lowering.memory_order import copy_fragment, memory_order, orders_of
+from roller.lowering.shared import Shared
+from roller.lowering.target import MatrixInstruction
+from roller.ops.errors import RollerError
+
+_EXCHANGED = 8  # results of a reduction that waves exchange at a time
+
+
+def choose_instructions(kernel: KernelGraph) -> KernelGraph:
+    parameters = kernel.parameters
+    kernel = kernel.edited(threads=parameters.number("workgroup_size_x") * parameters.number("workgroup_size_y"))
+    if kernel.job.products:
+        _place_multiplies(kernel)
+    else:
+        kernel.add_frame(OUTPUT, _elementwise_fragment(kernel))
+    return replace(kernel, body=rewrite(kernel.body, lambda node: _with_partners(kernel, node)))
+
+
+def _place_multiplies(kernel: KernelGraph) -> None:
+    parameters = kernel.parameters
+    swapped = bool(parameters.swap_operands)
+    frames = dict(zip("ab", "ba" if swapped else "ab", strict=True))
+    frames |= {f"scale_{role}": f"scale_{frame}" for role, frame in frames.items()} | {"result": OUTPUT}
+    instruction = instruction_of(kernel.job, kernel.target)
+    k_order = _k_order(kernel, instruction, frames)
+    axes = {"i": "n", "j": "m"} if swapped else {"i": "m", "j": "n"}
+    instruction = instruction.placed(axes, dict(zip(digits("k", kernel.tile("k")), k_order, strict=True)))
+    result = instruction.fragments["result"]
+    waves = {
+        "m": parameters.number("workgroup_size_x") // kernel.target.wave_size,
+        "n": parameters.number("workgroup_size_y"),
+    }
+    waves[axes["i"]] //= instruction.threads // kernel.target.wave_size
+    own = result.threads + result.registers
+    dealt = {axis: _deal(without(kernel.tile_digits(axis), own), waves[axis], axis) for axis in "mn"}
+    wave_digits = dealt["m"] + dealt["n"]
+    used = {role for multiply in find(kernel.body, Multiply) for role in frames.values() if getattr(multiply, role, 0)}
+    for role, fragment in instruction.fragments.items():
+        if frames[role] in used | {OUTPUT}:
+            along = (axes["i"], axes["j"]) if role == "result" else (axes["i" if role[-1] == "a" else "j"], "k")
+            threads = tuple(d if d.axis in along else replace(d, axis=REPLICA) for d in wave_digits)
+            tile = kernel.tile_digits(along[0]) + (k_order if along[1] == "k" else kernel.tile_digits(along[1]))
+            if role.startswith("scale"):
+                tile = without(tile, digits("k", instruction.block))
+            repeats = without(tile, fragment.threads, fragment.registers, wave_digits)
+            kernel.add_frame(frames[role], Fragment(fragment.threads + threads, fragment.registers + repeats))
+
+    def place(node: Node) -> list[Node] | None:
+        if not isinstance(node, Multiply):
+            return None
+        operands = {role: getattr(node, frame) for role, frame in frames.items() if role != "result"}
+        return [replace(node, instruction=instruction, **operands)]
+
+    kernel.body = rewrite(kernel.body, place)
+
+
+def _deal(free: Digits, waves: int, axis: str) -> Digits:
+    """The top digits that count the waves along an axis."""
+    dealt = spread(free[::-1], (), waves).threads
+    if any(digit.axis == REPLICA for digit in dealt):
+        raise RollerError(
+            f"mac_{axis} holds {count(free)} matrix instructions, which {waves} waves (or groups of them) cannot share "
+            f"evenly: change mac_{axis} or the workgroup size"
+        )
+    return tuple(sorted(dealt))
+
+
+def _k_order(kernel: KernelGraph, instruction: MatrixInstruction, frames: dict[str, str]) -> Digits:
+    """The digits of k in the order that the instruction sees them. A sum may run in any order, so follow memory."""
+    natural = kernel.tile_digits("k")
+    product = kernel.job.products[0]
+    loads = [copy for copy in find(kernel.body, Copy) if copy.frame == frames["b"]]
+    converts_rows = getattr(product, frames["a"]).inputs
+    if instruction.reads_shared and converts_rows and len(loads) == 1 and isinstance(loads[0].source, View):
+        stored = tuple(digit for digit in memory_order(kernel, loads[0].source) if digit.axis == "k")
+        if [digit.extent for digit in stored] == [digit.extent for digit in natural]:
+            return stored
+    return natural
+
+
+def _elementwise_fragment(kernel: KernelGraph) -> Fragment:
+    copies = find(kernel.body, Copy)
+    orders = orders_of(kernel, [copy for copy in copies if copy.when is None]) or orders_of(kernel, copies)
+    combines = find(kernel.body, Combine)
+    held = [digit for c in combines if c.op == "any" for digit in digits(c.axis, c.block)]
+    reduced = [digit for c in combines for digit in digits(c.axis, c.block)]
+    return copy_fragment(orders, kernel.tile_digits("nkm"), kernel.threads, kernel.target.wave_size, held, reduced)
+
+
+def _with_partners(kernel: KernelGraph, node: Node) -> list[Node] | None:
+    if not isinstance(node, Combine):
+        return None
+    if kernel.tile(node.axis) % node.block or node.block & (node.block - 1):
+        raise RollerError(
+            f"blocks of {node.block} must be a power of two that divides mac_{node.axis} = {kernel.tile(node.axis)}"
+        )
+    threads = kernel.fragments[node.result.frame].threads
+    within = [i for i, digit in enumerate(threads) if digit.axis == node.axis and digit.weight < node.block]
+    partners = tuple(count(threads[:i]) for i in within)
+    exchange = None
+    if partners and partners[-1] >= kernel.target.wave_size:
+        exchange = Shared.flat(f"exchange_{node.result.dtype}", node.result.dtype, kernel.threads * _EXCHANGED)
+    return [replace(node, partners=partners, exchange=exchange)]

@@ -1,0 +1,74 @@
+"""Fixes the order of the instructions: operands are read ahead of the multiplies, and results leave in pieces."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from roller.lowering.control import Barrier, Body, Combine, Compute, Copy, If, Node, View, rewrite_bodies, substitute
+from roller.lowering.demand import Demand
+from roller.lowering.fragments import count, mask_of, without
+from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.passes.order_asynchronous import order_asynchronous
+from roller.lowering.passes.order_lockstep import order_lockstep
+from roller.lowering.passes.stage_results import GROUP_THREADS
+
+_PIECE = 32  # results that a thread finishes at a time; more loads in flight cost more registers
+
+
+def order(kernel: KernelGraph) -> KernelGraph:
+    if kernel.job.products:
+        reorder = order_asynchronous if kernel.producer_waves else order_lockstep
+        kernel = kernel.with_k_loop(lambda loop: reorder(kernel, loop))
+    return replace(kernel, body=rewrite_bodies(kernel.body, lambda body: _in_pieces(kernel, body)))
+
+
+def _in_pieces(kernel: KernelGraph, body: Body) -> Iterator[Node]:
+    for is_epilogue, run in groupby(body, _is_elementwise):
+        nodes = list(run)
+        yield from _ordered(kernel, nodes) if is_epilogue else nodes
+
+
+def _is_elementwise(node: Node) -> bool:
+    if isinstance(node, Copy):
+        return node.frame == OUTPUT or (node.is_asynchronous and node.views[0].is_shared)
+    if isinstance(node, Compute):
+        return node.result.frame == OUTPUT and not any(r.name.endswith(".promoted") for r, _ in node.reads)
+    return isinstance(node, Combine)
+
+
+def _ordered(kernel: KernelGraph, nodes: Sequence[Node]) -> Iterable[Node]:
+    """Finishes one piece of the results after another, each with its loads first."""
+    demand = Demand(nodes)
+    boxes = [node for node in nodes if isinstance(node, Copy) and node.is_asynchronous]
+    registers = kernel.fragments[OUTPUT].registers
+    if boxes:
+        between = without(registers, boxes[0].views[0].memory.order)  # type: ignore[union-attr]
+    elif kernel.job.products:
+        between = tuple(digit for i, digit in enumerate(registers) if count(registers[: i + 1]) > _PIECE)
+    else:
+        between = ()
+    pieces: dict[int, list[Node]] = {}
+    for sink in demand.sinks():
+        pieces.setdefault(getattr(sink, "elements", (0,))[0] & mask_of(between), []).append(sink)
+    for number, (_, sinks) in enumerate(sorted(pieces.items())):
+        work = demand.take(sink for sink in sinks if sink not in boxes)
+        loads = Demand(work).take(filter(_is_load, work))
+        first = set(map(id, loads))
+        work = [*loads, *(node for node in work if id(node) not in first)]
+        issued = tuple(sink for sink in sinks if sink in boxes)
+        if issued:
+            # An odd number of pieces leaves the previous tile's last one in the buffer that the first one takes.
+            pending = int(number > 0 or len(pieces) % 2 == 0)
+            staging = [node for node in work if isinstance(node, Copy) and node.views[0].is_shared]
+            leader = (kernel.thread(kernel.threads) % GROUP_THREADS, 1)
+            yield from (node for node in work if not any(node is other for other in staging))
+            yield Barrier(GROUP_THREADS, pending)
+            yield from substitute(staging, {"slot": number % 2})
+            yield Barrier(GROUP_THREADS, publishes=True)
+            yield If(leader, substitute(issued, {"slot": number % 2}))
+        else:
+            yield from work
+
+
+def _is_load(node: Node) -> bool:
+    return isinstance(node, Copy) and isinstance(node.source, View) and not node.is_asynchronous

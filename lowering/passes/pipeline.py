@@ -1,0 +1,183 @@
+"""Runs the K loop's copies ahead of its multiplies, through a ring of stages guarded by tokens.
+
+Where the matrix unit is asynchronous, some waves only fill the ring and the others only read it. Elsewhere every
+wave does both, and fills the stage that it will read a few steps later.
+"""
+
+from dataclasses import replace
+
+from roller.lowering.boxes import Box
+from roller.lowering.control import (
+    Acquire,
+    Await,
+    Barrier,
+    Body,
+    Commit,
+    Copy,
+    If,
+    Let,
+    Loop,
+    Node,
+    Release,
+    Ring,
+    Role,
+    Token,
+    View,
+    children,
+    every,
+    feeding,
+    find,
+    rewrite,
+    substitute,
+)
+from roller.lowering.fragments import count
+from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.shared import Shared, places
+from roller.ops.errors import RollerError
+from roller.ops.expr import Index
+from roller.ops.types import INT32
+
+_RESERVED_BYTES = 1024  # of a compute unit's shared memory, for each workgroup after the first
+
+
+def pipeline(kernel: KernelGraph) -> KernelGraph:
+    loop = kernel.k_loop
+    filled = {copy.destination.memory for copy in find(loop.body if loop else (), Copy) if _fills(copy)}  # type: ignore[union-attr]
+    buffers = [buffer for buffer in kernel.shared if buffer in filled]
+    if not buffers:
+        _stages(kernel, [])
+        return kernel
+    stages = _stages(kernel, buffers)
+    kernel = kernel.edited(job=replace(kernel.job, parameters=kernel.parameters.completed(stages=stages)))
+
+    def in_ring(view: View) -> View:
+        return replace(view, memory=replace(view.memory, slots=stages)) if view.memory in buffers else view  # type: ignore[type-var]
+
+    kernel = kernel.with_k_loop(
+        lambda loop: [replace(loop, body=tuple(n.with_operands(in_ring, View) for n in loop.body))]
+    )
+    return _with_roles(kernel, stages, buffers) if kernel.producer_waves else _in_lockstep(kernel, Ring(stages))
+
+
+def _fills(node: Node) -> bool:
+    return isinstance(node, Copy) and isinstance(node.destination, View) and node.destination.is_shared
+
+
+def _signals(stages: int) -> Shared:
+    return Shared.flat("signals", INT32, 4 * stages)  # two of eight bytes for each stage
+
+
+def _stages(kernel: KernelGraph, buffers: list[Shared]) -> int:
+    """The stages asked for, or as many as fit, up to a number past which more hide no more latency."""
+    parameters, target = kernel.parameters, kernel.target
+    sharing = parameters.number("workgroups_per_cu")
+    room = (target.shared_bytes - _RESERVED_BYTES * (sharing - 1)) // sharing
+    others = [buffer for buffer in kernel.shared if buffer not in buffers]
+
+    def needs(stages: int) -> int:
+        signals = [_signals(stages)] * bool(kernel.producer_waves)
+        return places([*others, *signals, *(replace(buffer, slots=stages) for buffer in buffers)])[1]
+
+    asynchronous = all(copy.is_asynchronous for copy in find(kernel.body, Copy) if _fills(copy))
+    most = 16 if kernel.producer_waves else 4 if asynchronous else 2
+    stages = parameters.stages or next((n for n in range(most, 1, -1) if needs(n) <= room), 1)
+    if needs(stages) > room:
+        tile = " x ".join(str(kernel.tile(axis)) for axis in "mnk")
+        raise RollerError(
+            f"a {tile} tile in {stages} stage{'s' * (stages > 1)} needs {needs(stages)} bytes of shared memory, but "
+            f"{target.name} has {room} for each workgroup: choose a smaller tile or fewer stages"
+        )
+    return stages
+
+
+def _at_step(nodes: Body, step: Index, ring: Ring) -> Body:
+    def mark(view: View) -> View:
+        return replace(view, step=step) if view.is_shared else view
+
+    return substitute((node.with_operands(mark, View) for node in nodes), {"slot": step % ring.stages})
+
+
+def _in_lockstep(kernel: KernelGraph, ring: Ring) -> KernelGraph:
+    def pipelined(loop: Loop) -> Body:
+        fill, read = feeding(loop.body, _fills)
+        step = kernel.declare("k.step", 2**30)
+        lead = ring.stages - 1
+
+        def filling(ahead: Index, tile: Index) -> Body:
+            copies = substitute(fill, {"k.tile": tile})
+            return Acquire(ring, ahead), *_at_step(copies, ahead, ring), Commit(ring, ahead)
+
+        prologue = [node for ahead in range(lead) for node in filling(ahead, loop.start + ahead)]
+        fills, waits = filling(step + lead, loop.variable + lead), (Await(ring, step),)
+        body = (*(waits + fills if lead else fills + waits), *_at_step(read, step, ring), Release(ring, step))
+        # Copies past the last step fetch nothing that is used, but must land before the ring is filled again.
+        return Let(step, 0), *prologue, replace(loop, body=(*body, Let(step, step + 1))), Barrier(pending=0)
+
+    return kernel.with_k_loop(pipelined)
+
+
+def _with_roles(kernel: KernelGraph, stages: int, buffers: list[Shared]) -> KernelGraph:
+    assert kernel.k_loop
+    lanes = kernel.target.wave_size
+    copies = [copy for copy in find(kernel.k_loop.body, Copy) if _fills(copy)]
+    boxes = [copy for copy in copies if isinstance(copy.instruction, Box)]
+    only_boxes = len(boxes) == len(copies)
+    box_bytes = sum(copy.views[1].memory.tile_bytes for copy in boxes)  # type: ignore[union-attr]
+    producers, waves = kernel.producer_waves * lanes, kernel.threads // lanes
+    ring = Ring(stages, 1 if only_boxes else producers, waves * kernel.cluster(), box_bytes, kernel.cluster())
+    ring = replace(ring, signals=_signals(stages))
+    step = kernel.declare("k.step", 2**31 - 1)
+    leader = (kernel.thread(producers), 1)
+
+    def producing(loop: Loop) -> Body:
+        fill = _at_step(feeding(loop.body, _fills)[0], step, ring)
+        issued = tuple(node for node in fill if isinstance(node, Copy) and isinstance(node.instruction, Box))
+        if issued and not only_boxes:
+            fill = (If(leader, issued), *(node for node in fill if node not in issued))
+        return (replace(loop, body=(Acquire(ring, step), *fill, Commit(ring, step), Let(step, step + 1))),)
+
+    def consuming(loop: Loop) -> Body:
+        read = _at_step(feeding(loop.body, _fills)[1], step, ring)
+        return (replace(loop, body=(Await(ring, step), *read, Release(ring, step), Let(step, step + 1))),)
+
+    producer = _pruned(kernel.with_k_loop(producing).body, keeps_stores=False)
+    consumer = _pruned(kernel.with_k_loop(consuming).body, keeps_stores=True)
+    spare, working = _register_shares(kernel, only_boxes)
+    roles = (
+        Role("consumer", 0, waves, working, consumer),
+        Role("producer", waves, kernel.producer_waves, spare, (If(leader, producer),) if only_boxes else producer),
+    )
+    return replace(kernel, body=(Let(step, 0), *roles))
+
+
+def _register_shares(kernel: KernelGraph, only_boxes: bool) -> tuple[int, int]:
+    """The registers for each producer and each consumer thread; zeros where an even share is enough."""
+    producers, target = kernel.producer_waves * kernel.target.wave_size, kernel.target
+    threads = producers + kernel.threads
+    even = target.registers // kernel.parameters.number("workgroups_per_cu") // threads // 8 * 8
+    sums = count(kernel.fragments[OUTPUT].registers) * len(kernel.job.products)
+    spare = (24 if even < 168 else 40) if only_boxes else 88
+    working = min((even * threads - spare * producers) // kernel.threads, target.max_registers) // 8 * 8
+    return (spare, working) if 2 * sums + 48 > even and working > even else (0, 0)
+
+
+def _pruned(body: Body, keeps_stores: bool) -> Body:
+    """Drops what one role has no use for. Without `keeps_stores`, that is all but what the ring needs."""
+
+    def has_effect(node: Node) -> bool:
+        in_ring = isinstance(node, Token) or (
+            isinstance(node, Copy) and _fills(node) and node.views[-1].step is not None
+        )
+        return in_ring or isinstance(node, Let) or (keeps_stores and not node.writes)
+
+    needed: set[str] = set()
+    leaves = [node for node in every(body) if not node.bodies]
+    for node in reversed(leaves):
+        if has_effect(node) or any(register.name in needed for register, _ in node.writes):
+            needed.update(register.name for register, _ in node.reads)
+
+    def keep(node: Node) -> list[Node]:
+        kept = children(node) if node.bodies else has_effect(node) or any(r.name in needed for r, _ in node.writes)
+        return [node] if kept else []
+
+    return rewrite(body, keep)

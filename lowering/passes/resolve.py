@@ -1,0 +1,86 @@
+"""Walks the coordinate graph for every address and bound, and finds the digits that each register varies with."""
+
+from dataclasses import replace
+from functools import cache
+
+from roller.lowering.boxes import Box
+from roller.lowering.control import Arrive, Bound, Combine, Compute, Copy, Let, Multiply, Node, Register, View, rewrite
+from roller.lowering.coordinates import Walk
+from roller.lowering.fragments import REPLICA, Fragment, count
+from roller.lowering.kernel_graph import KernelGraph
+from roller.ops.expr import Index, evaluate, highest, known_factor, lowest, variables
+
+
+def resolve_indices(kernel: KernelGraph) -> KernelGraph:
+    walk = cache(kernel.walk)
+    known: dict[str, Register] = {}
+
+    def define(register: Register, names: set[str]) -> Register:
+        varying = tuple(digit for digit in kernel.fragments[register.frame].registers if digit.name in names)
+        return known.setdefault(register.name, replace(register, digits=varying))
+
+    def resolve(node: Node) -> list[Node]:
+        node = node.with_operands(lambda register: known.get(register.name, register), Register)
+        read = {digit.name for register, _ in node.reads for digit in register.digits}
+        match node:
+            case Let(value=None):
+                others = {name: x for name, x in kernel.variables.items() if x != node.variable}
+                node = replace(node, value=kernel.coordinates.walk(others)[str(node.variable)])
+            case Copy():
+                node = resolve_copy(kernel, node, walk(node.frame))
+                if isinstance(node.destination, Register):
+                    names = read | variables(node.views[0].offset)
+                    node = replace(node, destination=define(node.destination, names))
+            case Compute():
+                whole = {digit.name for digit in kernel.fragments[node.result.frame].registers}
+                node = replace(node, result=define(node.result, whole if node.op == "zero" else read))
+            case Combine():
+                kept = {d.name for d in node.source.digits if d.axis != node.axis or d.weight >= node.block}
+                node = replace(node, result=define(node.result, kept))
+            case Multiply():
+                node = node.with_operands(lambda view: _resolved(view, walk(view.frame)), View)
+            case Arrive():
+                node = replace(node, counter=_resolved(node.counter, kernel.coordinates.walk(kernel.variables)))
+        return [node]
+
+    return replace(kernel, body=rewrite(kernel.body, resolve))
+
+
+def resolve_copy(kernel: KernelGraph, copy: Copy, walk: Walk) -> Copy:
+    exact = isinstance(copy.instruction, Box)
+    copy = copy.with_operands(lambda view: _resolved(view, walk, exact), View)
+    if isinstance(copy.source, Register) and isinstance(copy.destination, View):
+        spare = _spare_threads(kernel, copy, kernel.fragments[copy.frame])
+        copy = replace(copy, destination=replace(copy.destination, bounds=copy.destination.bounds + spare))
+    return copy
+
+
+def _resolved(view: View, walk: Walk, exact: bool = False) -> View:
+    offset = walk[view.dimension]
+    bounds = [(walk[dimension], limit) for dimension, limit in view.limits]
+    if not exact:
+        # An element shared along some digits, as a scale is, counts as in bounds if the first that shares it is.
+        idle = {name: 0 for x, _ in bounds for name in variables(x) - variables(offset) if "#" in name}
+        bounds = [_coarsened(evaluate(x, idle), limit) for x, limit in bounds]
+        bounds = [(x, limit) for x, limit in bounds if highest(x) >= lowest(limit)]
+    return replace(view, offset=offset, bounds=tuple(bounds))
+
+
+def _coarsened(x: Index, limit: Index) -> Bound:
+    """The same bound without the low digits that cannot change its outcome."""
+    factor = known_factor(limit) & -known_factor(limit)
+    return (x // factor, limit // factor) if factor else (x, limit)
+
+
+def _spare_threads(kernel: KernelGraph, store: Copy, fragment: Fragment) -> tuple[Bound, ...]:
+    """Keeps threads that hold the same element from all storing it."""
+    assert isinstance(store.destination, View)
+    if store.when:
+        return ()
+    values = fragment.thread_values(kernel.thread(count(fragment.threads)))
+    try:
+        used = variables(kernel.walk_tile()[store.destination.dimension])
+    except LookupError:  # addressed by thread, not by coordinate
+        used = frozenset(digit.name for digit in fragment.threads)
+    spare = sum(value for digit, value in values if digit.axis == REPLICA or digit.name not in used)
+    return ((spare, 1),) if spare != 0 else ()

@@ -1,0 +1,119 @@
+"""Stream-K and split-K: several workgroups share one tile's K loop, and the last to finish adds up their sums."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from roller.lowering.control import Arrive, Body, Compute, Copy, If, Let, Loop, Multiply, Node, Register, View, find
+from roller.lowering.job import Memory, Workspace
+from roller.lowering.kernel_graph import OUTPUT, WORKGROUP, KernelGraph
+from roller.lowering.parameters import Parameters
+from roller.lowering.shared import Shared
+from roller.ops.expr import Index, ceil_div, highest, maximum, minimum
+from roller.ops.layout import Layout
+from roller.ops.transforms import Join, Merge, Split
+from roller.ops.types import FP32, INT32, DataType
+
+_VECTOR = 4  # sums that a thread stores side by side
+
+
+def splits_k(parameters: Parameters) -> bool:
+    return parameters.number("split_k") > 1 or parameters.stream_k not in (None, "none")
+
+
+def share_k(
+    kernel: KernelGraph, patches: Index, resident: Index, on_patch: Callable[[Body], Body]
+) -> tuple[Index, Body]:
+    """How many teams there are, and their work. Each takes `share` consecutive steps of the first `streamed` patches."""
+    loop, parameters = kernel.k_loop, kernel.parameters
+    assert loop
+    steps = maximum(loop.stop, 1)
+    splits = parameters.number("split_k")
+    if splits > 1:
+        share = ceil_div(steps, splits)
+        teams, streamed, steps = patches * splits, patches, share * splits
+    else:
+        teams = resident
+        streamed = patches if parameters.stream_k == "standard" else minimum(patches, patches % teams + teams)
+        share = maximum(ceil_div(streamed * steps, teams), 1)
+    team, patch = kernel.declare("team", highest(teams)), kernel.variables["patch"]
+    begin, end = (kernel.declare(name, highest(loop.stop) + 1) for name in ("k.begin", "k.end"))
+    first, sharers = kernel.declare("first_sharer", highest(teams)), kernel.declare("sharers", highest(teams) + 1)
+    if splits > 1:
+        streaming: Body = (
+            Let(patch, team // splits),
+            Let(begin, minimum(team % splits * share, loop.stop)),
+            Let(end, minimum(begin + share, loop.stop)),
+            Let(first, patch * splits),
+            Let(sharers, splits),
+        )
+        slots, slot = teams, lambda sharer: sharer
+    else:
+        # A team has partial sums for two patches at most: its first and its last.
+        slots, slot = teams * 2, lambda sharer: sharer * 2 + minimum(patch - sharer * share // steps, 1)
+    position = kernel.body.index(loop)
+    work = (*kernel.body[:position], replace(loop, start=begin, stop=end))
+    work += _gather(kernel, kernel.body[position + 1 :], streamed, slots, slot)
+    if splits > 1:
+        return teams, (*streaming, *on_patch(work))
+    item, shared_items = kernel.declare("item", 2**31), kernel.declare("shared_items", 2**30)
+    whole_items = (patches - streamed) // teams
+    whole_first = parameters.stream_k == "two_tile_dp_first"
+    streaming = (
+        Let(patch, team * share // steps + item - (whole_items if whole_first else 0)),
+        Let(begin, maximum(team * share - patch * steps, 0)),
+        Let(end, minimum((team + 1) * share - patch * steps, loop.stop)),
+        Let(first, patch * steps // share),
+        Let(sharers, ((patch + 1) * steps - 1) // share - first + 1),
+    )
+    whole = (
+        Let(patch, streamed + (item - (0 if whole_first else shared_items)) * teams + team),
+        *(Let(variable, value) for variable, value in ((begin, 0), (end, loop.stop), (first, team), (sharers, 1))),
+    )
+    choose = If((item, whole_items), whole, streaming) if whole_first else If((item, shared_items), streaming, whole)
+    touched = minimum(ceil_div((team + 1) * share, steps), streamed) - team * share // steps
+    return teams, (
+        Let(shared_items, maximum(touched, 0)),
+        Loop(item, 0, shared_items + whole_items, (choose, *on_patch(work))),
+    )
+
+
+def _gather(kernel: KernelGraph, epilogue: Body, patches: Index, slots: Index, slot: Callable[[Index], Index]) -> Body:
+    """Runs the epilogue in the last workgroup to arrive, on the partial sums added in index order."""
+    team, first, sharers = (kernel.variables[name] for name in ("team", "first_sharer", "sharers"))
+    sharer, is_last = kernel.declare("sharer", highest(team) + 1), kernel.declare("is_last", 2)
+    cluster, coordinates = kernel.cluster(), kernel.coordinates
+    rank, tile_values = WORKGROUP % cluster, kernel.tile("m") * kernel.tile("n")
+    threads = kernel.parameters.number("workgroup_size_x") * kernel.parameters.number("workgroup_size_y")
+    vector = _VECTOR if tile_values // threads % _VECTOR == 0 else 1
+    extents = (tile_values // threads // vector, threads, vector)
+    coordinates.connect(Split(extents[::2]), [f"{OUTPUT}.register"], ("sums.vector", "sums.value"))
+    coordinates.connect(Merge(extents), ("sums.vector", "thread", "sums.value"), ["sums.position"])
+    stores: list[Node] = []
+    zeros: list[Node] = []
+    additions: list[Node] = []
+    for number, multiply in enumerate(find(kernel.body, Multiply)):
+        total = multiply.result
+        memory = _scratch(kernel, f"sums{number}", FP32, slots * cluster * tile_values, zeroed=False)
+        views = []
+        for name, whose in (("own", team), ("other", sharer)):
+            dimension = f"{memory.label}.{name}"
+            coordinates.connect(
+                Join((1,), (slot(whose) * cluster + rank) * tile_values), ["sums.position"], [dimension]
+            )
+            views.append(View(memory, dimension))
+        part = Register(f"{total}.part", FP32, OUTPUT)
+        stores.append(Copy(total, views[0], OUTPUT))
+        zeros.append(Compute(total, "zero"))
+        additions += [Copy(views[1], part, OUTPUT), Compute(total, "add", (total, part))]
+    arrivals = _scratch(kernel, "arrivals", INT32, patches * cluster, zeroed=True)
+    coordinates.connect(Join((cluster,), rank), ["patch"], ["arrivals.address"])
+    arrive = Arrive(is_last, View(arrivals, "arrivals.address"), sharers, Shared.flat("mailbox", INT32, 2))
+    add_up = If((0, is_last), (*zeros, Loop(sharer, first, first + sharers, tuple(additions))))
+    return Let(is_last, 1), If((1, sharers), (*stores, arrive, add_up)), If((0, is_last), epilogue)
+
+
+def _scratch(kernel: KernelGraph, name: str, dtype: DataType, values: Index, zeroed: bool) -> Memory:
+    label = f"{kernel.job.name}_{name}"
+    memory = Memory.temporary(label, dtype, Layout(), 1, values)
+    kernel.scratch += (Workspace(memory, zeroed=zeroed),)
+    return memory

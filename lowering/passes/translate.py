@@ -1,0 +1,99 @@
+"""From a job to a kernel graph of whole-tensor nodes, with each tensor's layout spliced into the coordinate graph."""
+
+from roller.lowering import job as values
+from roller.lowering.control import Combine, Compute, Copy, Multiply, Node, Operand, Register, View
+from roller.lowering.job import AXES, Job, Place, Value
+from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.target import Target
+from roller.ops.expr import Index, highest, is_looked_up, known_factor, round_up, variables
+from roller.ops.transforms import Formula
+
+
+def translate(job: Job, target: Target) -> KernelGraph:
+    kernel = KernelGraph(job, target)
+    translator = _Translator(kernel)
+    stores = []
+    for write in job.writes:
+        source = translator.register(write.value, OUTPUT)
+        when = write.when and translator.register(write.when, OUTPUT)
+        stores.append(Copy(source, translator.view(write.place, OUTPUT, stored=True), OUTPUT, when))
+    kernel.body = (*translator.nodes, *stores)
+    return kernel
+
+
+class _Translator:
+    def __init__(self, kernel: KernelGraph) -> None:
+        self.kernel = kernel
+        self.nodes: list[Node] = []
+        self.registers: dict[tuple[Value, str], Register] = {}
+        self.places: dict[Place, str] = {}
+
+    def operand(self, value: Value, frame: str) -> Operand:
+        return value if isinstance(value, values.Constant | values.Argument) else self.register(value, frame)
+
+    def register(self, value: Value, frame: str) -> Register:
+        if (value, frame) not in self.registers:
+            self.nodes.append(self.node(value, frame))
+        return self.registers[value, frame]
+
+    def node(self, value: Value, frame: str) -> Node:
+        def result(stem: str) -> Register:
+            self.registers[value, frame] = Register(f"{stem}_{len(self.registers)}", value.dtype, frame)
+            return self.registers[value, frame]
+
+        match value:
+            case values.Read(place=place):
+                when = value.when and self.register(value.when, frame)
+                return Copy(self.view(place, frame), result(place.memory.label), frame, when)
+            case values.Position(index=index):
+                register = result("position")
+                axes = tuple(axis for axis in AXES if axis in variables(index))
+                self.kernel.coordinates.connect(Formula(str(index), axes, (index,)), axes, [register.name])
+                return Copy(View(None, register.name, tuple((a, self.limit(a)) for a in axes)), register, frame)
+            case values.Apply():
+                arguments = tuple(self.operand(x, frame) for x in value.operands)
+                return Compute(result(value.op), value.op, arguments)
+            case values.Reduce():
+                source = self.register(value.source, frame)
+                return Combine(result(value.op), value.op, source, value.axis, value.block or 0)
+            case values.Product():
+                roles = {role: x for role in ("a", "b", "scale_a", "scale_b") if (x := getattr(value, role))}
+                registers = {role: self.register(x, role) for role, x in roles.items()}
+                return Multiply(result("sum"), **registers)  # type: ignore[arg-type]
+        assert isinstance(value, values.Constant | values.Argument)
+        return Compute(result("constant"), "convert", (value,))
+
+    def limit(self, axis: str) -> Index:
+        job = self.kernel.job
+        return (
+            self.kernel.declare("m.end", highest(job.size("m")) + 1) if job.groups and axis == "m" else job.size(axis)
+        )
+
+    def view(self, place: Place, frame: str, stored: bool = False) -> View:
+        memory, coordinates = place.memory, self.kernel.coordinates
+        if place not in self.places:
+            earlier = sum(other.memory.label == memory.label for other in self.places)
+            self.places[place] = prefix = memory.label + "'" * earlier
+            indices = (place.batch, place.row, place.col)
+            formula = Formula(f"({', '.join(map(str, indices))})", place.axes, indices)
+            coordinates.connect(formula, place.axes, [f"{prefix}.{name}" for name in ("batch", "row", "col")])
+            coordinates.splice(memory.edges(), prefix)
+        prefix = self.places[place]
+        limits = {axis: self.limit(axis) for axis in place.axes if axis != "b"} | dict(place.ends)
+        for name, index, size in (("row", place.row, memory.rows), ("col", place.col, memory.cols)):
+            if is_looked_up(index):
+                limits[f"{prefix}.{name}"] = size  # looked up, so it may be anything
+            axis = str(index)
+            if limits.get(axis) != size or axis == "k":
+                continue
+            if frame != OUTPUT:  # what lies in the padding reaches only results that are never stored
+                limits[axis] = max(size, memory.padded(name), key=known_factor)
+            elif stored and known_factor(memory.padded(name)) % memory.dtype.group == 0:
+                limits[axis] = round_up(size, memory.dtype.group) if _packs_along(place, name) else size
+        return View(memory, f"{prefix}.address", tuple(limits.items()))
+
+
+def _packs_along(place: Place, name: str) -> bool:
+    """Whether neighbours along "row" or "col" share bytes, so that a store of the last must take its padding along."""
+    step = place.memory.address(0, *((1, 0) if name == "row" else (0, 1)))
+    return isinstance(step, int) and step < place.memory.dtype.group

@@ -1,0 +1,66 @@
+"""From a Command's jobs to launches: the rewrites that suit a product to a target, and each job's parameters."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import zip_longest
+
+from roller.lowering.defaults import with_defaults
+from roller.lowering.job import Job
+from roller.lowering.parameters import Parameters
+from roller.lowering.rewrites.fold import before_relay, can_fold, fold
+from roller.lowering.rewrites.relayout import relayout
+from roller.lowering.rewrites.widen import widen
+from roller.lowering.symbols import Symbols
+from roller.lowering.target import Target
+
+Choice = tuple[Job, ...]  # jobs whose guards let at most one of them run
+Stage = tuple[Choice, ...]  # independent work that shares a launch
+
+
+_OF_ONE_UNIT = ("wave_m", "wave_n", "wave_k", "mac_k", "stages", "accumulate")
+_FOLDS_FROM = 64  # with no more rows or columns than this, reading the weights is all the work
+
+
+def plan(jobs: list[Job], target: Target, symbols: Symbols) -> tuple[Stage, ...]:
+    planner = _Planner(target, symbols)
+    has_products = any(job.products for job in jobs)
+    stages: list[Stage] = []
+    for job in jobs:
+        if not job.products:  # where there are products, the parameters are theirs
+            stages.append(planner.side_by_side([replace(job, parameters=Parameters()) if has_products else job]))
+        elif can_fold(job, target) and planner.is_worth_folding(job):
+            stages += planner.folded(job)
+        else:
+            earlier, job = planner.product(job)
+            stages += [planner.side_by_side(earlier), ((job,),)]
+    return tuple(stage for stage in stages if stage)
+
+
+class _Planner:
+    def __init__(self, target: Target, symbols: Symbols) -> None:
+        self.target, self.symbols = target, symbols
+
+    def side_by_side(self, jobs: Iterable[Job]) -> Stage:
+        return tuple((with_defaults(job, self.target, self.symbols),) for job in jobs)
+
+    def product(self, job: Job) -> tuple[tuple[Job, ...], Job]:
+        """The jobs that rewrite a product's operands, and the product's own."""
+        return relayout(with_defaults(widen(job, self.target), self.target, self.symbols), self.target)
+
+    def is_worth_folding(self, job: Job) -> bool:
+        rows, cols, depth = (self.symbols.value(job.size(axis)) for axis in "mnk")
+        groups = self.symbols.value(job.groups[1]) if job.groups else 1
+        return min(rows / max(groups, 1), cols) > _FOLDS_FROM and depth * self.symbols.value(job.size("b")) > 0
+
+    def folded(self, job: Job) -> list[Stage]:
+        parts = fold(job)
+        fast_makers, fast = self.product(parts.fast)
+        # The two share a launch, so the fallback takes the fast job's workgroup, and the tile that goes with it.
+        inherited = {name: value for name, value in fast.parameters.given.items() if name not in _OF_ONE_UNIT}
+        exact_makers, exact = self.product(replace(parts.exact, parameters=Parameters(**inherited, accumulate="fp32")))
+        makers = [
+            [with_defaults(before_relay(maker, parts, is_exact), self.target, self.symbols) for maker in own]
+            for own, is_exact in ((fast_makers, False), (exact_makers, True))
+        ]
+        choices = tuple(tuple(filter(None, pair)) for pair in zip_longest(*makers))
+        return [self.side_by_side(parts.surveys), (*choices, *self.side_by_side([parts.relay])), ((fast, exact),)]

@@ -1,0 +1,147 @@
+"""Runs block-scaled FP4 on an 8-bit unit that has no block scales, exactly.
+
+An FP4 value times a power of two is a normal E5M2 over 26 binary orders. So each line's top scale is taken out and
+applied to the sum, and the rest is folded into the elements. A survey of the scales finds the tops, and raises a
+flag on the device if any line spreads wider; the job's widened form then runs instead.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from roller.lowering.fragments import Digits, digits, without
+from roller.lowering.job import (
+    AXES,
+    Apply,
+    B,
+    Constant,
+    Job,
+    M,
+    Memory,
+    Place,
+    Product,
+    Read,
+    Reduce,
+    Value,
+    Workspace,
+    Write,
+    read,
+)
+from roller.lowering.matching import Side, constant_in_blocks, sides
+from roller.lowering.memory_order import order_of
+from roller.lowering.rewrites.operands import lines_axis, over_lines
+from roller.lowering.rewrites.widen import allowed
+from roller.lowering.target import MatrixInstruction, Target
+from roller.lowering.terms import Term, power_of_two
+from roller.ops.expr import Index, lookup, minimum
+from roller.ops.layout import Layout
+from roller.ops.types import BF8, BOOL, E8M0, FP4, FP8, FP32, INT32, UINT8
+
+BLOCK = 32
+HEADROOM = 13  # the top scale folds to 2^13, and the lowest to 2^-13
+_USUAL_TOPS = (E8M0.bias - 45, E8M0.bias + 45)  # within these, no product of a sum and two tops leaves fp32
+
+
+class Folded(NamedTuple):
+    surveys: tuple[Job, ...]  # run first
+    relay: Job  # runs next: it hands the surveys' flag on, so that the last job can lower it
+    fast: Job
+    exact: Job
+
+
+def _folds(side: Side) -> bool:
+    scale = side.scale
+    return side.data.dtype is FP4 and scale is not None and scale.dtype is E8M0 and constant_in_blocks(scale, BLOCK)
+
+
+def can_fold(job: Job, target: Target) -> bool:
+    """Whether folding would reach a faster unit than the job gets otherwise."""
+    own = [side for product in job.products for side in sides(product)]
+    fit = all(_folds(side) or (not side.scale and side.data.dtype in (FP8, BF8)) for side in own)
+    narrow = [entry for entry in target.matrix if entry.types == (BF8, BF8) and allowed(entry, job.parameters)]
+    has_use = bool(narrow) and not any(entry.scale_types for entry in narrow)
+    return fit and has_use and any(map(_folds, own)) and job.parameters.rewrite_operands is not False
+
+
+@lru_cache(1024)
+def fold(job: Job) -> Folded:
+    raised, relayed = (Memory.temporary(f"{job.name}_{name}", INT32, Layout(), 1, 1) for name in ("flag", "too_wide"))
+    surveys: dict[Side, tuple[Job, Read]] = {}
+
+    def folded(value: Value) -> Value:
+        if not isinstance(value, Product):
+            return value
+        operands, tops = [], []
+        for side in sides(value):
+            if side.scale:
+                if side not in surveys:
+                    surveys[side] = _survey(job, side, f"{job.name}_tops{len(surveys)}", raised)
+                top = Term(surveys[side][1]).bits()
+                lowest = E8M0.bias - HEADROOM
+                shift = (Term(side.scale).bits() + ((E8M0.bias + HEADROOM) - top)).at_least(lowest)
+                operands.append(Apply(BF8, "fold", (side.data, shift.value)))
+                tops.append(power_of_two(top - HEADROOM))
+            else:
+                operands.append(side.data)
+        result = Term(Product(FP32, *operands))
+        for top in tops:
+            result = result * top
+        return result.value
+
+    flag, relay = Place(raised, 0, 0, 0), Place(relayed, 0, 0, 0)
+    lower_flag = Write(flag, Constant(INT32, 0))
+    too_wide: Index = minimum(lookup(relayed.table, 0), 1)
+    fast, exact = (
+        replace(own, writes=(*own.writes, lower_flag), guard=guard, tables=(*job.tables, relayed))
+        for own, guard in ((job.rewritten(folded), 1 - too_wide), (replace(job, name=f"{job.name}_exact"), too_wide))
+    )
+    workspaces = (Workspace(raised, zeroed=True), Workspace(relayed))
+    handing_on = Job(f"{job.name}_relay", (("m", 1), ("n", 1)), (Write(relay, read(flag)),), workspaces=workspaces)
+    return Folded(tuple(survey for survey, _ in surveys.values()), handing_on, fast, exact)
+
+
+def before_relay(maker: Job, folded: Folded, is_exact: bool) -> Job:
+    """Guards a job that shares the relay's launch, and so must read the surveys' own flag."""
+    raised = folded.relay.workspaces[0].memory
+    too_wide = minimum(lookup(raised.table, 0), 1)
+    return replace(maker, guard=too_wide if is_exact else 1 - too_wide, tables=(*maker.tables, raised))
+
+
+def _survey(job: Job, side: Side, name: str, flag: Memory) -> tuple[Job, Read]:
+    """The job that finds each line's top scale and raises the flag, and a Read of the tops."""
+    assert side.scale
+    survey, both = over_lines(job, Apply(FP32, "mul", (side.data, side.scale)), name, "k")
+    data, scale = both.inputs
+    assert isinstance(data, Read)
+    code = Term(scale).bits()
+    # Quantisers give a block of zeros code 0. It has no part in the spread, but only its data can tell.
+    is_live = code.differs(0) | Term(Reduce(BOOL, "any", replace(data, when=(code < 1).value), "k", BLOCK))
+    top = Term(Reduce(INT32, "max", code.value, "k", None)).at_least(_USUAL_TOPS[0])
+    depth = Term(Reduce(INT32, "max", is_live.choose(256 - code, 0).value, "k", None))
+    too_wide = (top + depth > 256 + 2 * HEADROOM) | (top > _USUAL_TOPS[1])
+    tops = Memory.temporary(name, UINT8, Layout(), 1, survey.size("m"))
+    batch = B if "b" in dict(survey.sizes) else 0
+    writes = (
+        Write(Place(tops, batch, 0, M), top.bits(UINT8).value),
+        Write(Place(flag, 0, 0, 0), Constant(INT32, 1), too_wide.value),
+    )
+    survey = replace(survey, writes=writes, workspaces=(Workspace(tops, survey.size("b")),))
+    return survey, read(Place(tops, batch, 0, AXES[lines_axis(side.data)]))
+
+
+def matching_layout(in_registers: Value, instruction: MatrixInstruction) -> tuple[Layout, int]:
+    """A layout for the other operand under which each thread folds whole blocks, and the multiple that it pads k to.
+
+    The unit pairs positions, not coordinates, so storing one operand's k in another order reorders both.
+    """
+    data = in_registers.inputs[0] if in_registers.inputs else None
+    if not isinstance(data, Read):
+        return Layout(), 1
+    by_thread = tuple(digit for digit in instruction.fragments["a"].threads if digit.axis == "k")
+    natural = digits("k", BLOCK << len(by_thread))
+    address = data.place.given({"b": 0, "m": 0, "n": 0, "k": sum(d.variable * d.weight for d in natural)}).address
+    within = iter(order_of(address, digits("k", BLOCK)))
+    blocks = iter(without(natural, digits("k", BLOCK)))
+    order: Digits = tuple(next(blocks) if digit in by_thread else next(within) for digit in natural)
+    axes = [1 + len(natural) - natural.index(digit) for digit in reversed(order)]
+    return Layout(cols=(2,) * len(natural), order=(0, 1, *axes)), BLOCK << len(by_thread)

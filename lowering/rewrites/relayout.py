@@ -1,0 +1,74 @@
+"""Where only a copy engine can keep the matrix unit fed, earlier jobs rewrite the operands that it cannot fetch."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from roller.lowering.control import Copy, find
+from roller.lowering.job import Job, Product, Read, Value, reads_of
+from roller.lowering.matching import instruction_of
+from roller.lowering.passes import PASSES, stage_operands
+from roller.lowering.passes.translate import translate
+from roller.lowering.prepared import scale_layout
+from roller.lowering.rewrites.fold import matching_layout
+from roller.lowering.rewrites.operands import block_of, stored_first
+from roller.lowering.target import Target
+from roller.ops.layout import Layout
+
+
+@lru_cache(1024)
+def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
+    """The earlier jobs, and the job that reads what they leave."""
+    if job.parameters.rewrite_operands is False or not instruction_of(job, target).reads_shared:
+        return (), job
+    columns = "a" if job.parameters.swap_operands else "b"
+    asked = {side for side in "ab" if getattr(job.parameters, f"load_path_{side}")}
+    computed = [
+        x for product in job.products if columns not in asked and not isinstance(x := getattr(product, columns), Read)
+    ]
+    in_registers = getattr(job.products[0], "b" if columns == "a" else "a")
+    reorders = in_registers.dtype.bits == 8 and job.parameters.number("mac_k") % 128 == 0
+    layout = matching_layout(in_registers, instruction_of(job, target)) if reorders else (Layout(), 1)
+    makers, job = _rewritten(job, dict.fromkeys(computed, layout), 0)
+    unfetched = _unfetched(job, target)
+    operands = [
+        x
+        for product in job.products
+        for side in {"a", "b"} - asked
+        for x in reads_of(getattr(product, side))
+        if "k" in x.place.axes and x.place.memory.label in unfetched
+        if not (block_of(x) > 1 and getattr(job.parameters, f"load_scale_path_{side}"))
+    ]
+    layouts = {
+        x: (scale_layout(target) if block_of(x) > 1 else Layout(), x.dtype.group) for x in sorted(operands, key=repr)
+    }
+    more, job = _rewritten(job, layouts, len(makers))
+    return makers + more, job
+
+
+def _rewritten(job: Job, layouts: Mapping[Any, tuple[Layout, int]], first: int) -> tuple[tuple[Job, ...], Job]:
+    """`layouts` gives each operand's new layout, and the multiple that k is padded to."""
+    makers, reads = [], {}
+    for number, (value, layout) in enumerate(layouts.items(), first):
+        maker, reads[value] = stored_first(job, value, f"{job.name}_operand{number}", *layout)
+        makers.append(maker)
+    return tuple(makers), with_operands(job, reads)
+
+
+def with_operands(job: Job, new: Mapping[Value, Value]) -> Job:
+    """Replaces values within the products' operands, and nowhere else."""
+
+    def replaced(value: Value) -> Value:
+        return new[value] if value in new else value.with_inputs(replaced)
+
+    return job.rewritten(lambda value: value.with_inputs(replaced) if isinstance(value, Product) else value)
+
+
+def _unfetched(job: Job, target: Target) -> set[str]:
+    """The labels of the tensors that staging would leave to per-lane loads."""
+    kernel = translate(job, target)
+    for step in PASSES[: PASSES.index(stage_operands) + 1]:
+        kernel = step(kernel)
+    assert kernel.k_loop
+    views = (copy.views[0] for copy in find(kernel.k_loop.body, Copy) if not copy.is_asynchronous)
+    return {view.memory.label for view in views if view.memory and view.is_global}
