@@ -14,12 +14,16 @@ from roller.emulator.listing import Kernel
 from roller.emulator.memory import Array, Memory
 from roller.emulator.scheduler import Program, Scheduler
 from roller.emulator.stats import RunStats
-from roller.emulator.waves import Batch, BatchShape
+from roller.emulator.visibility import Visibility, communicates
+from roller.emulator.waves import Batch, BatchShape, Launch
 
 ORDERS = ("together", "shuffled", "serial")
 BATCH_REGISTER_BYTES = 6 << 20  # larger batches fall out of the CPU's cache
 MAX_BATCH_WAVES = 512
 SECONDS_PER_REPORT = 1.0
+FLOAT_MODES = {
+    f"float_{name}_mode_{bits}": mode for name, mode in (("round", 0), ("denorm", 3)) for bits in ("32", "16_64")
+}
 
 
 def launch(
@@ -52,10 +56,11 @@ def launch(
     memory = memory.extended(*launch_regions(kernel, arguments, geometry))
 
     program, stats, reporter = Program(kernel), RunStats(), _Reporter(progress, math.prod(grid))
+    visibility = Visibility(kernel, memory, waves_per_group) if communicates(kernel) else None
     done = 0
     with np.errstate(all="ignore"):
         for groups in _batches(geometry, _clusters_per_batch(kernel, shape), order, seed):
-            batch = Batch(kernel, memory, stats, groups, shape)
+            batch = Batch(Launch(kernel, memory, stats, visibility), groups, shape)
             set_initial_registers(batch, arguments, geometry)
             Scheduler(program, batch, limit, partial(reporter.report, done)).run()
             batch.release()
@@ -72,12 +77,14 @@ def launch(
 def _check(kernel: Kernel, geometry: Geometry, lds_bytes: int, order: str) -> None:
     architecture, (grid, cluster, threads, _) = kernel.architecture, geometry
     wave32 = bool(kernel.descriptor.get("wavefront_size32", architecture.lanes == 32))
+    modes = {name: kernel.descriptor.get(name, usual) for name, usual in FLOAT_MODES.items()}
     rules = (
         (order in ORDERS, f"order must be one of {', '.join(ORDERS)}, not {order!r}"),
         (len(grid) == 3 and min(grid) >= 0, f"the grid must be three sizes, none negative, not {grid}"),
         (0 < threads <= kernel.max_threads, f"it takes 1 to {kernel.max_threads} threads, not {threads}"),
         (0 <= lds_bytes <= architecture.lds_bytes, f"it needs {lds_bytes} bytes of LDS, of {architecture.lds_bytes}"),
         (wave32 == (architecture.lanes == 32), f"only waves of {architecture.lanes} lanes are emulated"),
+        (modes == FLOAT_MODES, "the emulator always rounds to nearest even and keeps subnormals"),
         (cluster == (1, 1, 1) or architecture.name == "gfx1250", "only gfx1250 has clusters"),
         (
             min(cluster) > 0

@@ -68,6 +68,9 @@ class Memory:
     def size(self) -> int:
         return sum(region.data.size for region in self._regions.values())
 
+    def writable(self, max_bytes: int) -> list[Region]:
+        return [region for region in self._regions.values() if region.writable and region.data.size <= max_bytes]
+
     def extended(self, *regions: Region) -> "Memory":
         """This memory and one launch's own regions."""
         memory = Memory()

@@ -67,6 +67,8 @@ class Scheduler:
             batch.instruction = instruction = instructions[position]
             if (step := steps[position]) is None:
                 step = steps[position] = decode(instruction.text, program.kernel.architecture)
+                if (step.uses | step.writes) & batch.missing_registers:
+                    raise Fault("this needs more registers than the kernel's descriptor asks for")
             run, uses, writes, writes_exec = step
             if uses & counters.busy:
                 counters.check(uses, waves.bits)

@@ -12,6 +12,7 @@ from roller.emulator.lds import SharedMemory
 from roller.emulator.listing import Instruction, Kernel
 from roller.emulator.memory import Array, Memory
 from roller.emulator.stats import RunStats
+from roller.emulator.visibility import Visibility
 
 VCC, TTMP, M0, NULL, EXEC = 106, 108, 124, 125, 126
 FIRST_AGPR = 256
@@ -28,6 +29,15 @@ def from_lanes(lanes: Array) -> Array:
     return np.ascontiguousarray(np.packbits(lanes, axis=1, bitorder="little")).view(np.uint32).T
 
 
+class Launch(NamedTuple):
+    """What the batches of one launch share."""
+
+    kernel: Kernel
+    memory: Memory
+    stats: RunStats
+    visibility: Visibility | None  # only for kernels whose workgroups may talk to each other
+
+
 class BatchShape(NamedTuple):
     waves_per_group: int
     groups_per_cluster: int
@@ -38,8 +48,11 @@ class BatchShape(NamedTuple):
 class Batch:
     """Whole workgroups, with consecutive waves each."""
 
-    def __init__(self, kernel: Kernel, memory: Memory, stats: RunStats, groups: Array, shape: BatchShape) -> None:
-        self.kernel, self.memory, self.stats, self.groups, self.shape = kernel, memory, stats, groups, shape
+    def __init__(self, launch: Launch, groups: Array, shape: BatchShape) -> None:
+        self.kernel, self.memory, self.stats, self.visibility = launch
+        kernel, self.groups, self.shape = launch.kernel, groups, shape
+        if self.visibility:
+            self.visibility.start_batch(len(groups))
         self.lanes = kernel.architecture.lanes
         self.size = len(groups) * shape.waves_per_group
         self.scalars = np.full((SCALAR_REGISTERS, self.size), JUNK, np.uint32)
@@ -49,6 +62,8 @@ class Batch:
         count = FIRST_AGPR + used - ordinary if used > ordinary else used
         self.vectors = np.empty((count, self.size, self.lanes), np.uint32)
         self.vectors[:ordinary] = self.vectors[FIRST_AGPR:] = JUNK
+        accumulators = (1 << 2 * (used - ordinary)) - 1 << 2 * FIRST_AGPR
+        self.missing_registers = ~((1 << 2 * ordinary) - 1 | accumulators) << SCALAR_REGISTERS
         self.scratch_bytes = kernel.descriptor.get("private_segment_fixed_size", 0)
         self.scratch = np.full(self.size * self.lanes * self.scratch_bytes, 0xFF, np.uint8)
         self.counters = Counters()
@@ -123,6 +138,14 @@ class Waves:
     def spread(self, value: Any) -> Array:
         """A constant, scalar or vector value with one entry for each lane."""
         return value if value.shape == self.shape else np.broadcast_to(value, self.shape)
+
+    def lanes_on(self, active: Array | None) -> Array:
+        return np.ones(self.shape, bool) if active is None else active
+
+    def issue_towards(self, queue: str, step: int) -> None:
+        """Issue a store or a write-back, whose completion brings stores a step closer to other workgroups."""
+        complete = self.batch.visibility and self.batch.visibility.completion(step)
+        self.issue(queue, 0, (lambda done: complete(self.batch.view(done).ids)) if complete else None)
 
     def issue(self, queue: str, registers: int = 0, on_completion: Callable[[int], None] | None = None) -> None:
         self.batch.counters.issue(queue, Operation(self.batch.instruction, self.bits, registers, on_completion))

@@ -9,6 +9,9 @@ import numpy as np
 
 BITS = {"i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
 INTEGERS, FLOATS = ("i8", "i16", "i32", "i32", "i64"), ("half", "float", "float", "double")
+INTEGER_TESTS = [f"icmp {name}" for name in ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"]]
+FLOAT_TESTS = [f"fcmp {name}" for name in ["oeq", "one", "olt", "ole", "ogt", "oge", "ord", "uno", "une", "ult", "uge", "ueq"]]
+INTEGER_STEPS = ("plain", "fused", "shift", "divide", "minmax", "count", "funnel", "resize", "convert", "select")
 INPUT_BYTES, SLOT_BYTES = 64, 16
 
 
@@ -62,9 +65,7 @@ class Program:
 
     def select(self, kind):
         compared = self.random.choice(INTEGERS + FLOATS)
-        tests = "icmp:eq ne slt sle sgt sge ult ule ugt uge" if compared in INTEGERS else "fcmp:oeq one olt ole ogt oge ord uno une ult uge ueq"  # fmt: skip
-        opcode, predicates = tests.split(":")
-        name = f"{opcode} {self.random.choice(predicates.split())}"
+        name = self.random.choice(INTEGER_TESTS if compared in INTEGERS else FLOAT_TESTS)
         condition = self.binary(name, compared, self.pick(compared), self.pick(compared, 0.4))
         a, b = self.pick(kind), self.pick(kind, 0.3)
         return self.emit(f"select {self.type('i1')} {condition}, {self.type(kind)} {a}, {self.type(kind)} {b}")
@@ -72,7 +73,7 @@ class Program:
     def integer_step(self, kind):
         choose, bits = self.random.choice, BITS[kind]
         a, b = self.pick(kind), self.pick(kind, 0.4)
-        match choose(["plain", "plain", "fused", "shift", "divide", "minmax", "count", "funnel", "resize", "resize", "convert", "select"]):
+        match choose(INTEGER_STEPS):
             case "plain":
                 return self.binary(choose(("add", "sub", "mul", "and", "or", "xor")), kind, a, b)
             case "fused":

@@ -12,6 +12,7 @@ from roller.emulator.isa.operands import Decoder
 from roller.emulator.isa.registry import instruction
 from roller.emulator.memory import CODE, Array
 from roller.emulator.steps import Flow, Run
+from roller.emulator.visibility import WRITTEN_BACK
 from roller.emulator.waves import Waves
 
 COUNTER_QUEUES = {
@@ -42,11 +43,27 @@ def hint(decoder: Decoder) -> Run:
     return lambda waves: None
 
 
-@instruction(r"(?:buffer|global)_(?:(inv\w*|gl\d_inv)|wb\w*)")
-def cache_control(decoder: Decoder, invalidates: str | None) -> Run:
-    """There are no caches here, but these take a place in a queue."""
-    queue = "load" if invalidates else store_queue(decoder)
-    return lambda waves: waves.issue(queue)
+def device_scope(decoder: Decoder) -> bool:
+    """Whether a memory instruction's cache policy reaches every workgroup."""
+    bit = "glc" if decoder.architecture.name == "gfx90a" else "sc1"
+    return bit in decoder.modifiers or decoder.modifiers.get("scope") in ("SCOPE_DEV", "SCOPE_SYS")
+
+
+@instruction(r"(?:buffer|global)_(inv\w*|wb\w*)")
+def cache_control(decoder: Decoder, action: str) -> Run:
+    decoder.modifiers |= {name: value for name, _, value in (token.partition(":") for token in decoder.tokens)}
+    effective = device_scope(decoder) or decoder.architecture.name == "gfx90a"
+    queue = "load" if action.startswith("inv") else store_queue(decoder)
+
+    def run(waves: Waves) -> None:
+        if effective and "inv" in action and waves.batch.visibility:
+            waves.batch.visibility.invalidate(waves.ids)
+        if effective and "wb" in action:
+            waves.issue_towards(queue, WRITTEN_BACK)
+        else:
+            waves.issue(queue)
+
+    return run
 
 
 @instruction(r"s_(?:waitcnt|wait_(\w+cnt|idle))")
@@ -126,6 +143,8 @@ def _signal(waves: Waves) -> None:
     if (early := barrier.signalled[waves.index] > barrier.passed[waves.index]).any():
         raise Fault("the wave signals the barrier again before it has waited for it", int(early.argmax()))
     barrier.signalled[waves.index] += 1
+    if waves.batch.visibility:
+        waves.batch.visibility.barrier(waves.ids)
     waves.batch.events += 1
 
 

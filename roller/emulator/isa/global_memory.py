@@ -7,12 +7,13 @@ import numpy as np
 from roller.emulator.errors import Fault
 from roller.emulator.isa import syntax, transfers
 from roller.emulator.isa.addressing import Place, locator
-from roller.emulator.isa.control import store_queue
+from roller.emulator.isa.control import device_scope, store_queue
 from roller.emulator.isa.operands import Decoder
 from roller.emulator.isa.registry import instruction
-from roller.emulator.isa.shared_memory import begin, lanes_on, read_lds, write_lds
+from roller.emulator.isa.shared_memory import begin, read_lds, write_lds, writing_lanes
 from roller.emulator.memory import Array, gather, scatter
 from roller.emulator.steps import Run
+from roller.emulator.visibility import WAITED
 from roller.emulator.waves import Waves
 
 SPACES = "(buffer|global|flat|scratch|cluster)"
@@ -34,13 +35,17 @@ def _pieces(place: Place, size: int, active: Array | None) -> Iterator[tuple[sli
             yield slice(start, start + 4), cut & (place.room >= start + 4)
 
 
-def fetch(waves: Waves, place: Place, size: int, active: Array | None) -> Array:
+def fetch(waves: Waves, place: Place, size: int, active: Array | None, direct: bool = False) -> Array:
     batch = waves.batch
     if place.private:
         return gather(batch.scratch, place.addresses, size)
     (_, lanes), *others = _pieces(place, size, active)
     data = batch.memory.read(place.addresses, size, lanes)
     batch.stats.global_bytes_read += size * int(place.addresses.size if lanes is None else np.count_nonzero(lanes))
+    if batch.visibility:
+        batch.visibility.load(
+            waves.ids, place.addresses, size, np.ones(data.shape[:2], bool) if lanes is None else lanes, direct
+        )
     for part, lanes in others:
         data[..., part] |= batch.memory.read(place.addresses + part.start, 4, lanes)
         batch.stats.global_bytes_read += 4 * int(np.count_nonzero(np.asarray(lanes)))
@@ -71,6 +76,8 @@ def scalar_load(decoder: Decoder, suffix: str) -> Run:
         if (misaligned := addresses % min(form.size, 4)).any():
             raise Fault("a scalar load ignores the low address bits, and they are not zero", int(misaligned.argmax()))
         data = waves.batch.memory.read(addresses[:, 0], form.size)
+        if waves.batch.visibility:
+            waves.batch.visibility.load(waves.ids, addresses, form.size, np.ones(addresses.shape, bool), False)
         waves.issue("scalar", loaded)
         words = transfers.extend(data, form) if form.size < 4 else data.view(np.uint32).T
         waves.scalars[target.first : target.first + target.length, waves.index] = words
@@ -87,7 +94,7 @@ def asynchronous_copy(decoder: Decoder, direction: str, suffix: str) -> Run:
 
     def run(waves: Waves) -> None:
         addresses = (lds_address(waves) + immediate).astype(np.int64)
-        active = lanes_on(waves, addresses)
+        active = writing_lanes(waves, addresses)
         if loads:
             write_lds(waves, addresses, fetch(waves, locate(waves), size, active), begin(waves, "async"), active)
             return
@@ -117,9 +124,10 @@ def load(decoder: Decoder, space: str, to_lds: str | None, suffix: str) -> Run:
     if to_lds or "lds" in decoder.modifiers:
         return _load_to_lds(decoder, space, form)
     locate, land = locator(decoder, space, address, form.size), transfers.destination(decoder, target, form)
+    direct = device_scope(decoder)
 
     def run(waves: Waves) -> None:
-        data = fetch(waves, locate(waves), form.size, waves.active)
+        data = fetch(waves, locate(waves), form.size, waves.active, direct)
         waves.issue("load", land.registers)
         land.write(waves, data)
 
@@ -131,10 +139,15 @@ def store(decoder: Decoder, space: str, suffix: str) -> Run:
     form, operands, queue = transfers.width(suffix), decoder.operands, store_queue(decoder)
     data = transfers.source(decoder, operands.pop(0 if space == "buffer" else 1), form)
     locate = locator(decoder, space, operands, form.size)
+    direct = device_scope(decoder)
 
     def run(waves: Waves) -> None:
-        deposit(waves, locate(waves), data(waves), waves.active)
-        waves.issue(queue)
+        batch, place = waves.batch, locate(waves)
+        deposit(waves, place, data(waves), waves.active)
+        if batch.visibility and not place.private:
+            lanes = waves.lanes_on(next(_pieces(place, form.size, waves.active))[1])
+            batch.visibility.store(batch.instruction, waves.ids, place.addresses, form.size, lanes, direct)
+        waves.issue_towards(queue, WAITED)
 
     return run
 
@@ -152,8 +165,9 @@ def atomic(decoder: Decoder, space: str, suffix: str) -> Run:
 
     def run(waves: Waves) -> None:
         batch, place = waves.batch, locate(waves)
-        lanes = waves.active if place.room is None else _both(waves.active, place.room >= operation.size)
-        lanes = np.ones(waves.shape, bool) if lanes is None else lanes
+        lanes = waves.lanes_on(next(_pieces(place, operation.size, waves.active))[1])
+        if batch.visibility:
+            batch.visibility.synchronise(waves.ids[lanes.any(axis=1)])
         before = batch.memory.read(place.addresses, operation.size, lanes)
         found = operation.apply(place.addresses[lanes], data(waves)[lanes], batch.memory.read, batch.memory.write)
         batch.events += not np.array_equal(before, batch.memory.read(place.addresses, operation.size, lanes))

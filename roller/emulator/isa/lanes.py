@@ -147,7 +147,7 @@ def permute(decoder: Decoder, backward: str, fetch_inactive: str | None) -> Run:
         if backward:
             result = (_pick if fetch_inactive else _pick_active)(waves, value(waves), lanes)
         else:
-            rows, senders = np.nonzero(np.ones(waves.shape) if waves.active is None else waves.active)
+            rows, senders = np.nonzero(waves.lanes_on(waves.active))
             result = np.zeros(waves.shape, np.uint32)
             result[rows, lanes[rows, senders]] = value(waves)[rows, senders]
         waves.issue("lds", loaded)

@@ -60,6 +60,23 @@ def widen(decoder: Decoder, scaled: str | None, packing: str | None, wide: str, 
     return run
 
 
+@instruction(rf"v_cvt_scale_pk(?:8|16)_{WIDE}_{NARROW}")
+def widen_with_shared_scales(decoder: Decoder, wide: str, narrow: str) -> Run:
+    """gfx1250. Both halves of the wave take E8M0 scales from lanes 0-15; below 8 bits, each takes its own byte."""
+    if decoder.number("scale_sel"):
+        raise Fault("the emulator models scale_sel:0 only")
+    target, source, scales = decoder.operands
+    data, codes, write = decoder.bytes(source), decoder.bytes(scales), _bytes_writer(decoder, target, None)
+    half, lane = np.divmod(np.arange(decoder.architecture.lanes), 16)
+    byte = half * (formats.bits(narrow) < 8)
+
+    def run(waves: Waves) -> None:
+        factors = formats.values("e8m0")[codes(waves)[:, lane, byte, None]]
+        write(waves, formats.encode(formats.decode(data(waves), narrow) * factors, wide))
+
+    return run
+
+
 @instruction(rf"v_cvt_(scalef32_)?(?:2x)?pk(\d*)_{NARROW}_{WIDE}")
 def narrow_down(decoder: Decoder, scaled: str | None, packing: str, narrow: str, wide: str) -> Run:
     target, *sources = decoder.operands

@@ -124,7 +124,7 @@ def _fused_double(a: float, b: float, c: float, scale: float) -> float:
 def fused_multiply_add(a: Array, b: Array, c: Array, scale: Any = None) -> Any:
     """a * b + c, times a power of two, rounded once."""
     if a.itemsize == 8:
-        return np.frompyfunc(_fused_double, 4, 1)(a, b, c, 1.0 if scale is None else scale).astype(np.float64)
+        return np.asarray(np.frompyfunc(_fused_double, 4, 1)(a, b, c, 1.0 if scale is None else scale), np.float64)
     product = np.multiply(a, b, dtype=np.float64)
     total = product + c
     rounded = total.astype(a.dtype)

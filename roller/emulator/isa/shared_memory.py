@@ -40,7 +40,7 @@ def begin(waves: Waves, queue: str, registers: int = 0) -> int:
     return first
 
 
-def lanes_on(waves: Waves, addresses: Array) -> Array | None:
+def writing_lanes(waves: Waves, addresses: Array) -> Array | None:
     """The active lanes of a write. On gfx1250, compilers switch a lane off with an address near 2**31."""
     if waves.batch.kernel.target != "gfx1250" or addresses.max() < 1 << 30:
         return waves.active
@@ -121,7 +121,7 @@ def write(decoder: Decoder, pair: str | None, suffix: str) -> Run:
     def run(waves: Waves) -> None:
         ticket = begin(waves, "lds")
         for each, data in zip(addresses(waves), sources, strict=True):
-            write_lds(waves, each, data(waves), ticket, lanes_on(waves, each))
+            write_lds(waves, each, data(waves), ticket, writing_lanes(waves, each))
 
     return run
 
