@@ -59,21 +59,20 @@ def manifest(program: Program) -> dict[str, Any]:
         "tensors": tensors,
         "scalars": {name: cmd.dtype(name).name for name in cmd.scalars},
         "temporaries": [vars(temporary) for temporary in schedule.temporaries],
-        "launches": [_launch(each, f"{each.symbol}.{suffix}") for each in schedule.launches if each.workgroups],
+        "launches": [_launch(each, f"{index}_{each.symbol}.{suffix}") for index, each in enumerate(schedule.launches)],
     }
 
 
 def write(program: Program, folder: Path) -> list[Path]:
     """Writes each kernel's code object, listing and IR, then the manifest."""
     described, files = manifest(program), {}
-    binaries = {kernel.binary.symbol: kernel.binary for kernel in program.kernels}
-    for launch in described["launches"]:
-        binary = binaries[launch["symbol"]]
+    for kernel, launch in zip(program.kernels, described["launches"], strict=True):
+        binary, stem = kernel.binary, Path(launch["code_object"]).stem
         if not binary.code_object:
             raise RollerError("a cubin needs NVIDIA's assembler, ptxas; it comes with Roller's `cuda` extra")
         files[launch["code_object"]] = binary.code_object
-        files[f"{binary.symbol}.{'s' if program.target.vendor == 'amd' else 'ptx'}"] = binary.assembly.encode()
-        files[f"{binary.symbol}.ll"] = binary.llvm_ir.encode()
+        files[f"{stem}.{'s' if program.target.vendor == 'amd' else 'ptx'}"] = binary.assembly.encode()
+        files[f"{stem}.ll"] = binary.llvm_ir.encode()
     files[MANIFEST] = json.dumps(described, indent=1, default=str).encode()
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():

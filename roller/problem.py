@@ -162,7 +162,8 @@ class GEMMProblem:
 
     def __init__(self, **given: Any) -> None:
         readers = {field.name: field.metadata["read"] for field in dataclasses.fields(self) if field.metadata}
-        values, settings = {}, dict(given.pop("settings", ()))
+        values: dict[str, Any] = {}
+        settings = dict(given.pop("settings", ()))
         for name, value in self.spelled(given).items():
             if value is None or name in ACCEPTED_ONLY:
                 continue

@@ -32,7 +32,7 @@ class Job(NamedTuple):
     """A call, with the device and the kernels that will run it."""
 
     device: Gpu | Emulator
-    binaries: Mapping[str, Binary]
+    binaries: Sequence[Binary]  # one for each launch
     schedule: Schedule
 
 
@@ -63,7 +63,7 @@ class Program:
         if emulate and self.target.vendor != "amd":
             raise RollerError(f"only AMD targets can be emulated, not {target}: leave out emulate=")
         self._stream_keyword = "" if "stream" in self.interface.names else "stream"
-        self._variants: dict[Any, compiler.Variant] = {}
+        self._variants: dict[compiler.Specialisation, compiler.Variant] = {}
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._compiling = threading.Lock()
 
@@ -88,17 +88,17 @@ class Program:
         return self.interface.dense_call(self.command.example_shapes(self.sizes), self.home.units if self.home else 0)
 
     @functools.cached_property
-    def variant(self) -> "compiler.Variant":
+    def variant(self) -> compiler.Variant:
         """The one that `kernels`, `assembly`, `stats` and so on describe."""
         return self.variant_for(self.described_call)
 
     @property
-    def variants(self) -> list["compiler.Variant"]:
+    def variants(self) -> list[compiler.Variant]:
         """Those compiled so far."""
         return list(self._variants.values())
 
     @property
-    def kernels(self) -> Any:
+    def kernels(self) -> tuple[compiler.Kernel, ...]:
         return self.variant.kernels
 
     @property
@@ -135,13 +135,13 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self.command, self.target.name, self.given_parameters, self.sizes, self._emulate)
 
-    def specialise(self, call: Call) -> Any:
+    def specialise(self, call: Call) -> compiler.Specialisation:
         if self.uses_tuning and (winner := tuned.recall(self.command, self.target.name, self.given_parameters, call)):
             with contextlib.suppress(RollerError):  # it was found with other strides or alignments
                 return compiler.specialise(self.command, self.target, Parameters.of(**winner), call)
         return compiler.specialise(self.command, self.target, self.given_parameters, call)
 
-    def variant_for(self, call: Call) -> "compiler.Variant":
+    def variant_for(self, call: Call) -> compiler.Variant:
         specialisation = self.specialise(call)
         if specialisation not in self._variants:
             llvm_process.warm_up()
@@ -151,12 +151,12 @@ class Program:
                     self._variants[specialisation] = compiler.lower(self.command, specialisation, assemble=assemble)
         return self._variants[specialisation]
 
-    def variant_of(self, /, **arguments: Any) -> "compiler.Variant":
+    def variant_of(self, /, **arguments: Any) -> compiler.Variant:
         """The variant that a call with these arguments runs."""
         binding = self.check(arguments)
         return self.variant_for(binding.call(self.device_for(binding.place).units))
 
-    def adopt(self, call: Call, variant: "compiler.Variant") -> None:
+    def adopt(self, call: Call, variant: compiler.Variant) -> None:
         """Takes the variant for a call from an equal program that compiled it elsewhere."""
         self._variants[self.specialise(call)] = variant
 
@@ -187,14 +187,14 @@ class Program:
     def job(self, binding: Binding) -> Job:
         device = self.device_for(binding.place)
         if binding.is_empty:
-            return Job(device, {}, Schedule((), ()))
+            return Job(device, (), Schedule((), ()))
         if isinstance(device, Emulator):
             emulated.refuse_if_too_long(self.command, binding.shapes)
         call = binding.call(device.units)
         variant = self.variant_for(call)
         schedule = variant.schedule(call)
         binding.check_scratch(Arrangement.of(schedule).sizes)
-        return Job(device, {kernel.binary.symbol: kernel.binary for kernel in variant.kernels}, schedule)
+        return Job(device, [kernel.binary for kernel in variant.kernels], schedule)
 
     def plan(self, arguments: Mapping[str, Any], names: Sequence[str]) -> Plan | None:
         """For calls like this one, if its arrays are all on a GPU. Their values will come in the order of `names`."""

@@ -92,6 +92,11 @@ def _constant_text(options: tuple[tuple[str, Any], ...]) -> str:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _constant_description(packed: Packed, identity: tuple[int, ...]) -> str:
+    return _describe(packed)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _torch_type(name: Any) -> Any:
     return getattr(torch, data_type(name or "fp32").numpy.name)
 
@@ -115,7 +120,9 @@ def traced_matmul(
         if isinstance(value, int | float):
             options[name], value = value, None
         is_packed = isinstance(value, Packed)
-        forms.append(value.description if is_packed else "")
+        # Taking the ids has the traced code guarded on this very layout and type.
+        identity = (id(value.layout), id(value.dtype), *value.shape) if is_packed else None
+        forms.append(_constant_description(value, identity) if is_packed else "")
         tensors.append(None if value is None else torch.as_tensor(value.data if is_packed else value).detach())
     batches = [x.shape[0] for x in (a, b) if len(x.shape) == 3]
     shape = [*([max(batches)] if batches else []), a.shape[-2], b.shape[-1]]
@@ -243,11 +250,11 @@ class MXLinear(torch.nn.Module):
     # The format travels as a uint8 tensor, so that safetensors can hold a state_dict.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         text = json.dumps([FORMAT_VERSION, self._weight_form, self._scales_form, self.activations])
         destination[prefix + _FORMAT_KEY] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
         """Takes the saved type and layout with the bytes, so that weights are never read in another."""
         state = dict(state_dict)
         names = [prefix + name for name in (_FORMAT_KEY, "weight", "weight_scale")]
@@ -257,7 +264,7 @@ class MXLinear(torch.nn.Module):
         else:
             self._adopt(prefix, *(state[name] for name in names))
             del state[names[0]]
-        super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _adopt(self, prefix: str, text: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> None:
         try:

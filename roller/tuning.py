@@ -47,7 +47,7 @@ class Tuning:
         return self.candidates[0].parameters
 
 
-def _lower(cmd: Command, target: str, parameters: Parameters, call: Call) -> "compiler.Variant | str":
+def _lower(cmd: Command, target: str, parameters: Parameters, call: Call) -> compiler.Variant | str:
     """Runs on the executor, which may be on another machine."""
     try:
         return compiler.lower(cmd, compiler.specialise(cmd, targets.target(target), parameters, call))
@@ -122,7 +122,7 @@ class _Search:
             for future in futures:
                 future.cancel()
 
-    def _try(self, parameters: Parameters, variant: "compiler.Variant | str") -> Candidate:
+    def _try(self, parameters: Parameters, variant: compiler.Variant | str) -> Candidate:
         if isinstance(variant, str):
             return Candidate(parameters.given, problem=variant)
         program = Program(self.base.command, self.base.target.name, parameters, self.base.sizes)
@@ -161,7 +161,8 @@ def tune(
     count of instructions, which is no speed and is not remembered.
     """
     if isinstance(cmd, Program):
-        cmd, target, fixed = cmd.command, target or cmd.target.name, cmd.given_parameters.given | fixed
+        target, fixed = target or cmd.target.name, cmd.given_parameters.given | fixed
+        cmd = cmd.command
     grid = None if space is None else _grid(space)
     if both := sorted(fixed.keys() & (space or {})):
         raise RollerError(f"{both[0]} is both fixed and in the space: keep one")

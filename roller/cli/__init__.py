@@ -18,10 +18,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _name, _function in {"gemm": gemm, "compile": compile_command, "tune": tune}.items():
-    app.command(_name, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(_function)
-for _function in (layout, draw, info):
-    app.command()(_function)
+_TAKES_ANY_FIELD = {"allow_extra_args": True, "ignore_unknown_options": True}
+app.command(context_settings=_TAKES_ANY_FIELD)(gemm)
+app.command("compile", context_settings=_TAKES_ANY_FIELD)(compile_command)
+app.command(context_settings=_TAKES_ANY_FIELD)(tune)
+app.command(context_settings=_TAKES_ANY_FIELD)(draw)
+app.command()(layout)
+app.command()(info)
 
 
 def main(arguments: list[str] | None = None) -> None:

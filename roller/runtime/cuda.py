@@ -89,14 +89,14 @@ class EncodedTensorMap:
     """A CUtensorMap in host memory, at `location`, that follows its tensor's address."""
 
     def __init__(self, gpu: CudaGpu, description: TensorMap) -> None:
-        self._gpu, self._description = gpu, description
+        self._gpu = gpu
+        self._description: Any = description  # from a Schedule, so every Index in it is an int
         self._memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         self.location = (ctypes.addressof(self._memory) + _TENSOR_MAP_BYTES - 1) & -_TENSOR_MAP_BYTES
         self.address = 0
         self._map, self._new_address = ctypes.c_void_p(self.location), ctypes.c_void_p()
         self._replace = functools.partial(gpu.c_function("TensorMapReplaceAddress"), self._map, self._new_address)
-        extents: Any = description.extents
-        strides: Any = (description.element_bytes, *description.strides)
+        extents, strides = self._description.extents, (description.element_bytes, *self._description.strides)
         self._is_empty = 0 in extents
         # Drivers up to CUDA 13.1 set a bit that can fault on a small tensor; CUTLASS and Triton clear it too.
         last_byte = sum((extent - 1) * stride for extent, stride in zip(extents, strides, strict=True))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,7 +86,7 @@ class Emulator:
         return f"{self.target} (emulated)"
 
     def run(
-        self, binaries: Mapping[str, Binary], schedule: Schedule, binding: Binding, operands: Mapping[str, Operand]
+        self, binaries: Sequence[Binary], schedule: Schedule, binding: Binding, operands: Mapping[str, Operand]
     ) -> list[tuple[str, emulator.RunStats]]:
         """Maps just the bytes that each tensor spans. Returns each launch's symbol and counts."""
         memory, words = emulator.Memory(), dict(binding.scalars)
@@ -103,21 +103,21 @@ class Emulator:
             room = (
                 np.full(size, 0 if temporary.zeroed else POISON, np.uint8) if given is None else given[offset:][:size]
             )
-            words[temporary.name] = memory.map(room, True, temporary.name)
+            words[temporary.name] = memory.map(room, True, temporary.name.lstrip("\0"))
             if temporary.zeroed:
                 must_stay_zero[temporary.name] = room
 
         counted = []
-        for launch in schedule.launches:
+        for binary, launch in zip(binaries, schedule.launches, strict=True):
             assert isinstance(launch.workgroups, int)
             if not launch.workgroups:
                 continue
-            kernel, arguments = _parse(binaries[launch.symbol].assembly), _kernel_arguments(launch, words)
+            kernel, arguments = _parse(binary.assembly), _kernel_arguments(launch, words)
             sizes = (launch.workgroups, 1, 1), launch.threads, launch.dynamic_shared_bytes, launch.cluster
             with _progress_bar(f"emulating {launch.symbol}") as progress:
                 stats = emulator.launch(kernel, memory, arguments, *sizes, self.order, progress=progress)
             counted.append((launch.symbol, stats))
         for name, room in must_stay_zero.items():
             if room.any():
-                raise emulator.EmulatorError(f"the scratch {name} must be zero before and after a call, and is not")
+                raise emulator.EmulatorError(f"the scratch {name!r} must be zero before and after a call, and is not")
         return counted

@@ -37,7 +37,7 @@ class LaunchConfig(ctypes.Structure):
 
     @classmethod
     def of(cls, launch: Launch, can_overlap: bool) -> "LaunchConfig":
-        chosen = []
+        chosen: list[Any] = []
         if launch.cluster > 1:
             chosen.append((_CLUSTER_DIMENSION, (launch.cluster, 1, 1)))
         if launch.overlaps_previous and can_overlap:

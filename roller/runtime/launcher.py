@@ -21,17 +21,17 @@ class Launcher:
     def __init__(
         self,
         gpu: Gpu,
-        binaries: Mapping[str, Binary],
+        binaries: Sequence[Binary],
         schedule: Schedule,
         names: Sequence[str],
         given_scratch: Mapping[int, str],
     ) -> None:
-        launches = [launch for launch in schedule.launches if launch.workgroups]
+        launches = [pair for pair in zip(binaries, schedule.launches, strict=True) if pair[1].workgroups]
         arrangement = Arrangement.of(schedule)
         slots = {name: slot for slot, name in enumerate([*names, *arrangement.places])}
         first_spare = len(names) + len(arrangement.places)  # a name may come twice; its last word counts
         self._gpu = gpu
-        self._words = (ctypes.c_uint64 * (first_spare + sum(len(launch.arguments) for launch in launches)))()
+        self._words = (ctypes.c_uint64 * (first_spare + sum(len(launch.arguments) for _, launch in launches)))()
         self._write_words = struct.Struct(f"{len(names)}Q").pack_into
         self._written: Sequence[int] | None = None
 
@@ -47,12 +47,12 @@ class Launcher:
         self._submitters = []
         spare = iter(range(first_spare, len(self._words)))
         with gpu.lock, gpu.current():
-            for launch in launches:
+            for binary, launch in launches:
                 pointers = []
                 for argument in launch.arguments:
                     slot = next(spare)
                     if isinstance(argument, Integer):
-                        self._words[slot] = argument.value
+                        self._words[slot] = cast(int, argument.value)
                     else:
                         slot = slots.get(argument.name if isinstance(argument, ScalarBits) else argument.tensor, slot)
                     if isinstance(argument, Integer | Pointer | ScalarBits):
@@ -61,7 +61,7 @@ class Launcher:
                         self._maps.append((slot, tensor_map := EncodedTensorMap(cast(CudaGpu, gpu), argument)))
                         pointers.append(tensor_map.location)
                 self._parameters.append(parameters := (ctypes.c_void_p * len(pointers))(*pointers))
-                self._submitters.append(gpu.submitter(binaries[launch.symbol], launch, ctypes.addressof(parameters)))
+                self._submitters.append(gpu.submitter(binary, launch, ctypes.addressof(parameters)))
 
     def __call__(self, words: Sequence[int], stream: int) -> None:
         """`words` must not be changed afterwards: the same object is taken to hold the same words."""

@@ -49,8 +49,8 @@ class Library:
     def current_stream(self, index: int) -> Callable[[], int]:
         return int
 
-    def on_stream(self, stream: int, index: int) -> contextlib.AbstractContextManager[Any]:
-        """Has new arrays belong to a stream."""
+    def on_stream(self, stream: int, index: int) -> Any:
+        """A context in which new arrays belong to a stream."""
         return contextlib.nullcontext()
 
 
@@ -86,11 +86,9 @@ class _Torch(Library):
     def current_stream(self, index: int) -> Callable[[], int]:
         return functools.partial(self._torch._C._cuda_getCurrentRawStream, index)  # builds no Stream object
 
-    def on_stream(self, stream: int, index: int) -> contextlib.AbstractContextManager[Any]:
+    def on_stream(self, stream: int, index: int) -> Any:
         cuda = self._torch.cuda
-        chosen: contextlib.AbstractContextManager[Any]
-        chosen = cuda.stream(cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index))
-        return chosen
+        return cuda.stream(cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index))
 
 
 class _CuPy(Library):
@@ -120,9 +118,8 @@ class _CuPy(Library):
     def current_stream(self, index: int) -> Callable[[], int]:
         return lambda: int(self._cupy.cuda.get_current_stream(index).ptr)
 
-    def on_stream(self, stream: int, index: int) -> contextlib.AbstractContextManager[Any]:
-        chosen: contextlib.AbstractContextManager[Any] = self._cupy.cuda.ExternalStream(stream, index)
-        return chosen
+    def on_stream(self, stream: int, index: int) -> Any:
+        return self._cupy.cuda.ExternalStream(stream, index)
 
 
 torch_types: set[type] = set()  # those met so far: Tensor, Parameter, ...

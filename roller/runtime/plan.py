@@ -3,7 +3,7 @@
 import copy
 import functools
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from roller.data import Packed
@@ -22,7 +22,7 @@ def sign(values: Iterable[Any], key: list[Any]) -> list[Any] | None:
 
     Returns their addresses and numbers, or None if one of them is on the host.
     """
-    words = []
+    words: list[Any] = []
     for value in values:
         kind = type(value)
         if kind is Packed:
@@ -66,7 +66,7 @@ class Plan:
     """
 
     def __init__(
-        self, gpu: Gpu, binaries: Mapping[str, Binary], schedule: Schedule, binding: Binding, names: Sequence[str]
+        self, gpu: Gpu, binaries: Sequence[Binary], schedule: Schedule, binding: Binding, names: Sequence[str]
     ) -> None:
         cmd, recipes = binding.interface.command, binding.recipes()
         self.gpu, self.library = gpu, binding.library

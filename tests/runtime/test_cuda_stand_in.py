@@ -36,7 +36,7 @@ def drive(folder):
     (gpu,) = gpus("nvidia")
     assert (str(gpu), gpu.units) == ("sm_90a (Stand-in H100)", 132)
     binary = toolchain.assemble("define ptx_kernel void @first() { ret void }", "first", "sm_90a")
-    launcher = Launcher(gpu, {"first": binary}, SCHEDULE, ["alpha", "A", "D"], {})
+    launcher = Launcher(gpu, [binary, binary], SCHEDULE, ["alpha", "A", "D"], {})
 
     def launch(words, stream):
         launcher(words, stream)

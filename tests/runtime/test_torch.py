@@ -1,0 +1,115 @@
+"""PyTorch on the CPU, where kernels run on the emulator. test_gpu.py has the rest."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import roller
+from roller import RollerError
+
+torch = pytest.importorskip("torch")
+from roller.torch import MXLinear  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def linear():
+    torch.manual_seed(0)
+    return torch.nn.Linear(128, 32, dtype=torch.bfloat16)
+
+
+@pytest.fixture(scope="module")
+def layer(linear):
+    return MXLinear.from_linear(linear)
+
+
+@pytest.fixture(scope="module")
+def x():
+    return torch.randn(2, 3, 128, generator=torch.Generator().manual_seed(1)).bfloat16()
+
+
+def exact(layer, x):
+    return torch.nn.functional.linear(x.double(), layer.dequantized().double(), layer.bias.double())
+
+
+def assert_rounded(result, expected):
+    torch.testing.assert_close(result.double(), expected, atol=1e-5, rtol=2**-8)
+
+
+def test_tensors_go_in_and_come_out_with_their_narrow_types():
+    values = np.random.default_rng(0).standard_normal((8, 64), np.float32)
+    (a, scale_a), (b, scale_b) = roller.quantize(values, "fp8"), roller.quantize(values, "fp4")
+
+    def tensor(packed, dtype):
+        return torch.tensor(packed.data).reshape(8, -1).view(dtype)
+
+    scales = [tensor(each, torch.float8_e8m0fnu) for each in (scale_a, scale_b)]
+    operands = tensor(a, torch.float8_e4m3fn), tensor(b, torch.float4_e2m1fn_x2).T, scales[0], scales[1].T
+    d = roller.matmul(*operands, out_dtype=torch.bfloat16, accumulate="fp32")
+    assert d.dtype == torch.bfloat16
+    assert_rounded(d, torch.tensor(roller.dequantize(a, scale_a) @ roller.dequantize(b, scale_b).T).double())
+
+
+def test_mx_linear_is_the_linear_layer_of_its_dequantised_weights(linear, layer, x):
+    assert 0 < (layer.dequantized() - linear.weight).norm() / linear.weight.norm() < 0.2
+    assert_rounded(layer(x), exact(layer, x))
+    assert layer(x[:0]).shape == (0, 3, 32)
+    with pytest.raises(RollerError, match="takes 128 features"):
+        layer(x[..., :64])
+
+
+def test_a_state_dict_brings_its_type_and_layout(linear, layer, x):
+    safetensors = pytest.importorskip("safetensors.torch")
+    weight, scales = layer.packed()
+    foreign = roller.preSwizzle(weight.T, roller.layouts.aiter_weight()).T, roller.preSwizzle(scales.T, "aiter_e8m0").T
+    saved = safetensors.load(safetensors.save(torch.nn.Sequential(MXLinear(*foreign, layer.bias)).state_dict()))
+    other = torch.nn.Sequential(MXLinear.from_linear(torch.nn.Linear(128, 32, dtype=torch.bfloat16), "fp8"))
+    other.load_state_dict(saved)
+    assert other[0].packed()[0].layout.name.startswith("aiter_weight")
+    assert torch.equal(copy.deepcopy(other)[0].dequantized(), layer.dequantized())
+    assert_rounded(other(x), exact(layer, x))
+    with pytest.raises(RollerError, match="lacks mx_format"):
+        other[0].load_state_dict(linear.state_dict())
+    with pytest.raises(RollerError, match="maps 128 to 32"):
+        MXLinear.from_linear(torch.nn.Linear(64, 32)).load_state_dict(layer.state_dict())
+
+
+def test_shards_hold_the_same_weights(layer):
+    for dim in (0, 1):
+        parts = [layer.shard(rank, 2, dim).dequantized() for rank in range(2)]
+        assert torch.equal(torch.cat(parts, dim), layer.dequantized())
+    with pytest.raises(RollerError, match="no part"):
+        layer.shard(0, 8, dim=1)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_it_compiles_into_one_graph(layer, x, backend):
+    def model(x, weight, scales):
+        return layer(x).relu(), roller.matmul(x[0], weight, None, scales, alpha=2.0, out_dtype="bf16")
+
+    compiled, (weight, scales) = torch.compile(model, fullgraph=True, backend=backend), layer.packed()
+    other = roller.preSwizzle(weight.T, roller.layouts.aiter_weight()).T
+    for arguments in ((x, weight, scales), (x[:, :2], weight, scales), (x, other, scales)):
+        for got, expected in zip(compiled(*arguments), model(*arguments), strict=True):
+            assert torch.equal(got, expected)
+
+
+def rank_of_two(rank, rendezvous, layer, x, device):
+    import torch.distributed as ranks
+
+    ranks.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
+    layer, x = layer.to(device).float(), x.to(device).float()
+    columns = [torch.empty(*x.shape[:-1], layer.out_features // 2) for _ in range(2)]
+    ranks.all_gather(columns, layer.shard(rank, 2, dim=0)(x).cpu())
+    ranks.all_reduce(summed := layer.shard(rank, 2, dim=1)(x.chunk(2, -1)[rank]).cpu())
+    ranks.destroy_process_group()
+    for result in (torch.cat(columns, -1), summed):
+        torch.testing.assert_close(result, layer(x).cpu(), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.oracle), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_a_layer_sharded_over_two_ranks_matches_the_whole(layer, x, device, tmp_path):
+    torch.multiprocessing.spawn(rank_of_two, (tmp_path / "rendezvous", layer, x, device), nprocs=2)

@@ -1,0 +1,75 @@
+import dataclasses
+
+import pytest
+
+import roller
+from roller import RollerError, tuning
+from tests.graph.graphs import gemm
+
+SIZES = {"M": 40, "N": 64, "K": 64}
+SPACE = {"mac_m": [32, 64, 33]}
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLER_CACHE_DIR", str(tmp_path))
+
+
+def tune(**options):
+    def asked_for_64(program, arguments):
+        return 1 if program.given_parameters.mac_m == 64 else 2
+
+    return roller.tune(gemm("fp16"), "gfx950", sizes=SIZES, progress=False, **{"measure": asked_for_64} | options)
+
+
+def test_the_winner_serves_later_programs_of_like_sizes():
+    found = tune(space=SPACE)
+    assert (found.parameters, found.default.cost) == ({"mac_m": 64}, 2)
+    assert found.candidates[-1].parameters == {"mac_m": 33}
+    assert "33" in found.candidates[-1].problem
+    later = roller.compile(gemm("fp16"), "gfx950", sizes=SIZES | {"M": 50})
+    assert later.parameters["mac_m"] == 64
+    later.uses_tuning = False
+    assert later.specialise(later.described_call) != found.program.specialise(later.described_call)
+
+
+def test_a_wrong_candidate_is_never_measured(monkeypatch):
+    lower = tuning._lower
+
+    def spoiled(cmd, target, parameters, call):
+        variant = lower(cmd, target, parameters, call)
+        idle = [dataclasses.replace(k, launch=dataclasses.replace(k.launch, workgroups=0)) for k in variant.kernels]
+        return dataclasses.replace(variant, kernels=tuple(idle)) if parameters.mac_m == 64 else variant
+
+    monkeypatch.setattr(tuning, "_lower", spoiled)
+    found = tune(space={"mac_m": [64]})
+    assert found.parameters == {}
+    assert found.candidates[-1].problem.startswith("wrong result")
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"space": {"macM": [64]}}, "did you mean 'mac_m'"),
+        ({"space": {"mac_m": 64}}, "must list the values"),
+        ({"space": {"mac_m": range(1, 1000), "mac_n": range(1, 1000)}}, "limit is 10000"),
+        ({"space": SPACE, "mac_m": 32}, "both fixed"),
+    ],
+)
+def test_refusals(options, complaint):
+    with pytest.raises(RollerError, match=complaint):
+        tune(**options)
+
+
+@pytest.mark.oracle
+def test_candidates_compile_on_a_dask_cluster():
+    from distributed import Client, LocalCluster
+
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
+        Client(cluster) as client,
+    ):
+        found = tune(executor=client.get_executor(pure=False), measure=None)
+    assert len([candidate for candidate in found.candidates if candidate.cost]) > 3
+    assert not [candidate for candidate in found.candidates if candidate.problem.startswith("wrong")]
+    assert found.candidates[0].cost <= found.default.cost
