@@ -5,14 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from roller.testing.bounds import accumulation_error as accumulation_error
+    from roller.testing.checking import check as check
     from roller.testing.compare import assert_close as assert_close
     from roller.testing.compare import assert_product_close as assert_product_close
     from roller.testing.inputs import make_inputs as make_inputs
+    from roller.testing.probe import check_scales as check_scales
+    from roller.testing.probe import scale_probe as scale_probe
     from roller.testing.random_graphs import random_command as random_command
 
 # Loaded on first use, because pytest imports this package, for its plugin, in every project.
 _MODULES = {
     "bounds": ["accumulation_error"],
+    "checking": ["check"],
+    "probe": ["check_scales", "scale_probe"],
     "compare": ["assert_close", "assert_product_close"],
     "inputs": ["make_inputs"],
     "random_graphs": ["random_command"],
