@@ -16,6 +16,7 @@ from roller.ops.layout_steps import Spread, Transpose, Unit
 from roller.ops.types import BF8, BF8_FNUZ, BF16, FP4, FP8, FP8_FNUZ, FP16, FP32, DataType, data_type
 
 _P = ParamSpec("_P")
+_PLAIN = Layout()
 _TRANSPOSE = Layout.of(Transpose())
 _WORD_ORDER = (0, 3, 5, 2, 4, 1)  # four scales to a word, one word to each lane of a 64-lane wave
 _ONE = 127  # the e8m0 code of 1
@@ -27,7 +28,7 @@ def plain(order: str = "T") -> Layout:
     """Row-major ("T") or column-major ("N"), with no tiles."""
     if order not in ("T", "N"):
         raise unknown("order", order, ("T", "N"))
-    return Layout().in_order(order)
+    return _PLAIN.in_order(order)
 
 
 NAMED["plain"] = plain

@@ -19,12 +19,20 @@ def is_torch(x: object) -> bool:
 def on_device(x: Any) -> bool:
     if isinstance(x, np.ndarray):
         return False
+    if is_torch(x):
+        return not x.is_cpu
     return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] not in _HOST_DEVICES
 
 
 def holds_pairs(x: Any) -> bool:
     """Whether `x` is torch's fp4, whose shape counts bytes."""
     return str(getattr(x, "dtype", "")).endswith("_x2")
+
+
+def is_column_major(x: Any) -> bool:
+    """Whether the strides of the last two axes say so."""
+    strides: tuple[int, ...] = x.stride() if is_torch(x) else getattr(x, "strides", ())
+    return len(strides) > 1 and min(x.shape[-2:]) > 1 and 0 < strides[-2] < strides[-1]
 
 
 def host_array(x: Any, what: str) -> tuple[NDArray[Any], DataType]:
@@ -48,5 +56,9 @@ def flat_bytes(x: Any, what: str) -> Any:
         array = np.frombuffer(x, np.uint8) if isinstance(x, bytes | bytearray) else host_array(x, what)[0]
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     if is_torch(x):
-        return x.detach().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
+        uint8 = sys.modules["torch"].uint8
+        if x.element_size() > 1:
+            return x.detach().contiguous().view(-1).view(uint8)
+        x = (x if x.dtype is uint8 else x.view(uint8)).contiguous()  # torch cannot copy every narrow type
+        return x if x.ndim == 1 else x.view(-1)
     return x if len(x.shape) == 1 and str(x.dtype) == "uint8" else x.reshape(-1).view(np.uint8)

@@ -1,6 +1,7 @@
 """Stored bytes that know their shape, type and layout."""
 
 import copy
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,16 @@ from roller.ops.errors import RollerError
 from roller.ops.layout import Layout, integers
 from roller.ops.layout_text import as_layout
 from roller.ops.types import E5M3, DataType, storage_type
+
+
+@functools.lru_cache(4096)
+def stored_size(shape: tuple[int, ...], dtype: DataType, layout: Layout) -> int:
+    """The bytes that a tensor takes. Refuses a shape that the layout does not hold."""
+    if min(shape, default=0) < 0:
+        raise RollerError(f"a shape must not be negative: {shape}")
+    matrix, resolved = (1, 1, *shape)[-2:], layout.resolve(dtype)
+    resolved.check(matrix)
+    return byte_count(math.prod(shape[:-2]) * resolved.size(*matrix), dtype)
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -36,14 +47,18 @@ class Packed:
             raise RollerError("Packed wraps bytes, not another Packed: convert that with preSwizzle, or pass its .data")
         data, shape = flat_bytes(data, "Packed's data"), integers("Packed's shape", shape)
         vars(self).update(data=data, shape=shape, dtype=storage_type(dtype), layout=as_layout(layout))
-        if min(shape, default=0) < 0:
-            raise RollerError(f"Packed's shape must not be negative: {shape}")
-        self.resolved.check(self.matrices)
         if data.shape[0] != self.nbytes:
             raise RollerError(
                 f"{self.dtype} data of shape {shape} in layout {self.layout} takes {self.nbytes} bytes, padding "
                 f"included, but {data.shape[0]} were given: check the layout, and that the shape counts values"
             )
+
+    @staticmethod
+    def unchecked(data: Any, shape: tuple[int, ...], dtype: DataType, layout: Layout) -> "Packed":
+        """For launches, where microseconds count: `data` is already flat uint8 of the right size."""
+        packed = object.__new__(Packed)
+        vars(packed).update(data=data, shape=shape, dtype=dtype, layout=layout)
+        return packed
 
     @property
     def resolved(self) -> Layout:
@@ -62,7 +77,7 @@ class Packed:
 
     @property
     def nbytes(self) -> int:
-        return byte_count(math.prod(self.shape[:-2]) * self.batch_stride, self.dtype)
+        return stored_size(self.shape, self.dtype, self.layout)
 
     @property
     def ndim(self) -> int:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from roller.data.bits import Bytes, byte_count
 from roller.data.native import compile_function, loop, shuffle
+from roller.ops.layout import Layout
+from roller.ops.layouts import plain
 from roller.ops.quantization import divisors, scale_codes
 from roller.ops.types import BF16, E8M0, FP16, FP32, DataType
 
@@ -22,6 +24,11 @@ class Format:
     block: int
     scale_type: DataType
     mode: str | None
+
+
+def block_major(axis: int) -> Layout:
+    """The plain layout in which `axis`, -1 or -2, is contiguous."""
+    return plain("T" if axis == -1 else "N")
 
 
 def quantize_rows(values: NDArray[Any], source: DataType, form: Format, elements: Bytes, scales: Bytes) -> None:

@@ -13,7 +13,7 @@ from roller.data.bits import Bytes, byte_count, pack
 from roller.data.moves import COMPILED_FROM
 from roller.data.native import in_parallel
 from roller.data.packed import Packed
-from roller.data.quantizer import SOURCE_TYPES, Format, quantize_rows
+from roller.data.quantizer import SOURCE_TYPES, Format, block_major, quantize_rows
 from roller.data.swizzle import as_packed
 from roller.ops.errors import RollerError
 from roller.ops.expr import ceil_div, round_up
@@ -63,11 +63,10 @@ def quantize(
     else:
         pairs = [
             (
-                Packed(elements, shape, form.dtype, layout),
-                Packed(scales, scale_shape(shape, along, block), form.scale_type, layout),
+                Packed(elements, shape, form.dtype, block_major(along)),
+                Packed(scales, scale_shape(shape, along, block), form.scale_type, block_major(along)),
             )
             for along, (elements, scales) in zip(axes, _on_host(np.atleast_2d(values), source, form, axes), strict=True)
-            for layout in [plain("T" if along == -1 else "N")]
         ]
     return pairs[0] if len(pairs) == 1 else tuple(pairs)
 

@@ -70,16 +70,17 @@ def convert(
     taken, group = (*shape[:-2], len(rows), len(cols)), dtype.group
     stays_packed = math.prod(taken) and cols.start % group == 0 and rows.step > 0 and cols.step == 1
     if not stays_packed or None in (_group_offset(old, *shape[-2:]), _group_offset(new, *taken[-2:])):
-        row_part, col_part = (
-            slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in (rows, cols)
-        )
-        return store(_fetch_codes(data, shape, dtype, old)[..., row_part, col_part], dtype, new)
+        return store(_fetch_codes(data, shape, dtype, old)[..., as_slice(rows), as_slice(cols)], dtype, new)
     stored, source = blank(taken, dtype, new), _group_side(data, shape, old)
     groups = len(rows), len(cols) // group
     row, col = coordinates(*groups)
     shifted = evaluate(source.offset, {"row": row * rows.step + rows.start, "col": col + cols.start // group})
     move(replace(source, offset=shifted), _group_side(stored, taken, new), groups, byte_count(group, dtype))
     return stored
+
+
+def as_slice(span: range) -> slice:
+    return slice(span.start, span.stop if span.stop >= 0 else None, span.step) if span else slice(0)
 
 
 def transposed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from roller.data import storing
-from roller.data.arrays import holds_pairs, host_array, on_device
-from roller.data.packed import Packed
+from roller.data.arrays import holds_pairs, host_array, is_column_major, on_device
+from roller.data.packed import Packed, stored_size
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
 from roller.ops.layout_text import as_layout
@@ -34,7 +34,7 @@ def preSwizzle(data: Any, layout: Layout | str, dtype: object = None) -> Packed:
         resolved.check(data.shape)
         return Packed(storing.store(data.view(wanted.code_dtype), wanted, resolved), data.shape, wanted, layout)
     source = as_packed(data, wanted, "N" if layout.transposed else "T", "the data")
-    resolved.check(source.shape)
+    stored_size(source.shape, wanted, layout)
     if isinstance(data, Packed) and _is_stored_so(source, resolved):
         return Packed(source.data, source.shape, wanted, layout)
     if source.on_device:
@@ -63,7 +63,7 @@ def _check_type(given: DataType, wanted: DataType, what: str) -> None:
 
 
 def as_packed(x: Any, dtype: object = None, order: str = "T", what: str = "the data") -> Packed:
-    """An array as plain data of `dtype` in `order`, copied only if need be; a Packed keeps its layout.
+    """An array as plain data of `dtype` in `order`, copied only if need be. Device arrays and Packed keep their order.
 
     Unsigned integers are raw bits. fp4 and fp6 in them are packed along the order's fast axis.
     """
@@ -75,11 +75,11 @@ def as_packed(x: Any, dtype: object = None, order: str = "T", what: str = "the d
     wanted = storage_type(dtype or given)
     _check_type(given, wanted, what)
     held = UINT8 if holds_pairs(x) else given
-    if on_device(x):
-        from roller.data import device
-
-        return device.wrap(x, held, order if held.bits != wanted.bits else None).view(wanted)
+    if (holds_pairs(x) or (on_device(x) and held.bits == wanted.bits)) and min(array.shape[-2:], default=0) > 1:
+        order = "N" if is_column_major(array) else "T"
     layout = plain(order if array.ndim > 1 else "T")
+    if on_device(x):
+        return Packed(x.swapaxes(-1, -2) if layout.transposed else x, x.shape, held, layout).view(wanted)
     codes = np.atleast_2d(array).view(held.code_dtype)
     stored = codes.swapaxes(-1, -2) if layout.transposed else codes
     if held.group > 1 or not stored.flags.c_contiguous:

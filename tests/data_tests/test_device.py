@@ -1,0 +1,123 @@
+"""The kernels behind preSwizzle and quantize give the host's bytes: on each target, and on device arrays."""
+
+import numpy as np
+import pytest
+
+from roller import Layout, Packed, layouts, preSwizzle, quantize
+from roller.data import as_packed, device
+from roller.data.quantizer import Format
+from roller.ops.layout_text import as_layout
+from roller.ops.types import BF6, BF8, BF16, E4M3, E5M3, E8M0, FP4, FP6, FP8, FP16, FP32, UINT8
+from roller.testing.layouts import random_layout
+from tests.data_tests.models import random_codes
+from tests.data_tests.test_quantize import hard_values
+
+pytestmark = pytest.mark.targets("gfx950", "sm_90a")
+
+CONVERSIONS = [
+    ("plain", "gfx950_scales", E8M0, (50, 13)),
+    ("plain", "te_gfx1250_scales(True)", UINT8, (5, 18)),
+    ("plain", "aiter_gate_up_scales", UINT8, (2, 2, 64, 12)),
+    ("plain(N)", "hipblaslt(fp16)", FP16, (129, 129)),
+    ("plain", "aiter_weight", FP4, (32, 128)),
+    ("plain(N)", "hipblaslt(fp4)", FP4, (33, 45)),
+    ("aiter_e8m0", "plain", E8M0, (100, 10)),
+    ("ck_flatmm_weight(fp6)", "plain(N)", FP6, (18, 128)),
+    ("plain", random_layout(3), FP32, (40, 30)),
+    (random_layout(4, 2), random_layout(5, 2), FP4, (37, 50)),
+    ("plain", Layout((3,), (5,), (2, 0, 3, 1), 7).then(Layout((4,), (), (0, 2, 1), 9)), BF16, (7, 9)),
+]
+FORMATS = [
+    (FP32, Format(FP4, 32, E8M0, None), (-1, -2), (70, 99)),
+    (BF16, Format(FP8, 32, E8M0, "rceil"), (-1,), (2, 40, 128)),
+    (FP32, Format(FP6, 16, E8M0, "even"), (-2,), (50, 33)),
+    (FP32, Format(BF6, 32, E8M0, "ceil"), (-1,), (64, 70)),
+    (FP16, Format(FP4, 16, E4M3, None), (-1,), (64, 64)),
+    (FP32, Format(BF8, 32, E5M3, None), (-1,), (64, 64)),
+]
+conversions = pytest.mark.parametrize(("old", "new", "dtype", "shape"), CONVERSIONS, ids=lambda x: str(x)[:24])
+formats = pytest.mark.parametrize(("source", "form", "axes", "shape"), FORMATS, ids=lambda x: str(x)[:24])
+
+
+def stored(layout, dtype, shape):
+    return preSwizzle(random_codes(0, shape, dtype).view(dtype.numpy), layout)
+
+
+def values(source, shape):
+    x = hard_values(0, shape, 4 if source is FP16 else 60)
+    x[..., 0, :] = 0
+    x[..., 1, :] = np.linspace(-1, 1, shape[-1]) * 2.0**-125
+    x[..., 2, 3], x[..., 20, 5] = np.nan, -np.inf
+    return x.astype(source.numpy)
+
+
+def assert_same(got, expected):
+    assert (got.shape, got.dtype, got.layout) == (expected.shape, expected.dtype, expected.layout)
+    np.testing.assert_array_equal(got.to("cpu").data, expected.data)
+
+
+@conversions
+def test_the_copy_command(target, old, new, dtype, shape):
+    source = stored(old, dtype, shape)
+    assert_same(device.lay_out(source, as_layout(new), target=target), preSwizzle(source, new))
+
+
+def test_the_copy_command_takes_a_window(target):
+    source = stored("aiter_weight", FP4, (64, 256))
+    shard = device.lay_out(source, source.layout, (range(16, 48), range(64, 192)), target)
+    assert_same(shard, source[16:48, 64:192])
+
+
+@formats
+def test_the_quantize_command(target, source, form, axes, shape):
+    x = values(source, shape)
+    for axis, pair in zip(axes, device.quantize(as_packed(x), form, axes, target), strict=True):
+        for got, expected in zip(
+            pair, quantize(x, form.dtype, axis, form.block, form.scale_type, form.mode), strict=True
+        ):
+            assert_same(got, expected)
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
+        pytest.skip("needs torch with a GPU")
+    return module
+
+
+@pytest.mark.gpu
+@conversions
+def test_preswizzle_stays_on_the_device(torch, old, new, dtype, shape):
+    source = stored(old, dtype, shape)
+    got = preSwizzle(source.to("cuda"), new)
+    assert got.data.is_cuda
+    assert_same(got, preSwizzle(source, new))
+
+
+@pytest.mark.gpu
+@formats
+def test_quantize_stays_on_the_device(torch, source, form, axes, shape):
+    x = values(source, shape)
+    tensor = torch.from_numpy(x.view(source.code_dtype)).view(getattr(torch, source.numpy.name)).cuda()
+    for axis in axes:
+        for on_device in (tensor, tensor.mT.contiguous().mT):
+            pairs = (quantize(v, form.dtype, axis, form.block, form.scale_type, form.mode) for v in (on_device, x))
+            for got, expected in zip(*pairs, strict=True):
+                assert got.data.is_cuda
+                assert_same(got, expected)
+
+
+@pytest.mark.gpu
+def test_torch_tensors_of_any_strides_and_their_shards(torch):
+    raw = random_codes(1, (64, 160), UINT8)
+    tensor = torch.from_numpy(raw).cuda()[:, 16:144]
+    expected = preSwizzle(raw[:, 16:144], layouts.aiter_weight(), FP4)
+    got = preSwizzle(tensor.view(torch.float4_e2m1fn_x2), layouts.aiter_weight())
+    assert_same(got, expected)
+    assert_same(preSwizzle(tensor.T, layouts.aiter_weight().T, FP4), expected.T)
+    assert_same(Packed(got.data.view(64, 128), (64, 256), FP4, got.layout), expected)
+    for key in (np.s_[32:], np.s_[:, 64:128], np.s_[3:20, 1::3], np.s_[:0]):
+        assert got[key].data.is_cuda
+        assert_same(got[key], expected[key])
+    np.testing.assert_array_equal(got.codes(), expected.codes())
