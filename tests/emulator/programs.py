@@ -10,7 +10,8 @@ import numpy as np
 BITS = {"i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
 INTEGERS, FLOATS = ("i8", "i16", "i32", "i32", "i64"), ("half", "float", "float", "double")
 INTEGER_TESTS = [f"icmp {name}" for name in ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"]]
-FLOAT_TESTS = [f"fcmp {name}" for name in ["oeq", "one", "olt", "ole", "ogt", "oge", "ord", "uno", "une", "ult", "uge", "ueq"]]
+FLOAT_PREDICATES = ("oeq", "one", "olt", "ole", "ogt", "oge", "ord", "uno", "une", "ult", "uge", "ueq")
+FLOAT_TESTS = [f"fcmp {name}" for name in FLOAT_PREDICATES]
 INTEGER_STEPS = ("plain", "fused", "shift", "divide", "minmax", "count", "funnel", "resize", "convert", "select")
 INPUT_BYTES, SLOT_BYTES = 64, 16
 

@@ -243,5 +243,5 @@ def test_gfx1250_clusters_and_the_entry_sequence():
     assert result.tolist() == [[group // 4, group % 4, group % 4] for group in range(8)]
     assert stats.opcodes["global_prefetch_b8"] == 16
     kernel.instructions[:] = [each for each in kernel.instructions if each.text != "s_barrier_signal -3"]
-    with pytest.raises(EmulatorError, match="deadlock.*s_barrier_wait -3"):
+    with pytest.raises(EmulatorError, match=r"deadlock.*s_barrier_wait -3"):
         run(kernel, result.copy(), result, groups=8, cluster=4)

@@ -73,7 +73,8 @@ def scaled_gemm(
     total = tl.zeros((BM, BN), tl.float32)
     for _ in range(0, k, BK):
         x, y = tl.load(a), tl.load(b)
-        total = tl.dot_scaled(x, tl.load(scale_a), A, y, tl.load(scale_b), B, total, rhs_k_pack=ALONG_K or PB == 1)
+        x_scale = None if A == "bf16" else tl.load(scale_a)
+        total = tl.dot_scaled(x, x_scale, A, y, tl.load(scale_b), B, total, rhs_k_pack=ALONG_K or PB == 1)
         a += BK // PA
         b += BK // PB if ALONG_K else BK * (n // PB)
         scale_a += BK // 32
@@ -118,6 +119,8 @@ def small_values(random, shape, name):
 
 
 def stored(values):
+    if values.itemsize > 1:
+        return values
     codes = np.ascontiguousarray(values).view(np.uint8)
     return codes[:, 0::2] | codes[:, 1::2] << 4 if values.dtype == ml_dtypes.float4_e2m1fn else codes
 
@@ -127,6 +130,8 @@ def scaled_problem(target, types, sizes, tile, along_k=True, **options):
     (m, n, k), random = sizes, np.random.default_rng(1)
     values = [small_values(random, (lines, k), name) for lines, name in zip((m, n), types, strict=True)]
     scales = [random.integers(126, 130, (lines, k // 32), np.uint8) for lines in (m, n)]
+    if types[0] == "bf16":  # it has no scales
+        scales[0][:] = 127
     a, b = (x.astype(float) * np.repeat(2.0 ** (s - 127.0), 32, axis=1) for x, s in zip(values, scales, strict=True))
     c = np.full((m, n), np.nan, np.float32)
     arguments = [stored(values[0]), scales[0], stored(values[1] if along_k else values[1].T), scales[1], c, n, k]
