@@ -13,7 +13,6 @@ from safetensors import safe_open
 import roller
 from roller.ops import BlockScale, Command, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor
 from roller.testing import assert_close
-from roller.trial import instruction
 
 
 def read_weights(model: str, name: str | None) -> tuple[str, np.ndarray]:
@@ -75,7 +74,7 @@ def main() -> None:
     assert_close(d, cmd, inputs, unit=program.variant.unit)
 
     print(f"{name} of {options.model}: M x N x K = {' x '.join(map(str, sizes.values()))}")
-    print(f"ran on {program.device}, with {instruction(program)}")
+    print(f"ran on {program.device}, with {program.variant.main.instruction}")
     print(f"kernel against the float64 reference:    {relative_error(d, cmd.evaluate(**inputs)):.1e}")
     print(
         f"MXFP4 weights against the original ones: {relative_error(roller.dequantize(b, scale_b, axis=0), weights):.1%}"

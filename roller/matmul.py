@@ -194,7 +194,9 @@ def matmul(
     if c is None and beta != 0:
         raise RollerError(f"beta is {beta!r:.100}, but there is no c to scale: pass c=, or leave beta out")
     values = (a, b, scale_a, scale_b, c, out, None if alpha == 1 else alpha, None if c is None else beta)
-    key = [out_dtype, target, block, type(scale_a), type(scale_b), *parameters.items()]
+    key = [out_dtype, target, block, type(scale_a), type(scale_b)]
+    if parameters:
+        key += parameters.items()
     words = sign(values, key)
     try:
         plan = None if words is None else _plans.get(tuple(key))

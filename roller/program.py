@@ -299,7 +299,7 @@ def compile(
     """Compiles a Command for a target: by default this machine's GPU, else an emulated gfx950.
 
     Kernels are made as calls need them, or at once for `sizes`, such as {"M": 16, "N": 4096, "K": 4096}.
-    `emulate` runs on the emulator even beside a real GPU; "shuffled" or "serial" also says in what order workgroups run.
+    `emulate` runs on the emulator even beside a real GPU; "shuffled" or "serial" also orders the workgroups.
     """
     name = target or (devices.EMULATED_BY_DEFAULT if emulate else devices.default_target())
     program = Program(cmd, name, Parameters.of(**parameters), sizes, emulate)

@@ -212,7 +212,8 @@ class MXLinear(torch.nn.Module):
         if self.activations:
             return self._by(_multiply, x)
         buffers, key = self._buffers, [self._forms]
-        words = sign((x, buffers["weight"], buffers["weight_scale"], buffers["bias"], 1.0), key)
+        bias = buffers["bias"]
+        words = sign((x, buffers["weight"], buffers["weight_scale"], bias, None if bias is None else 1.0), key)
         if words is None or (plan := _plans.get(signature := tuple(key)) or self._plan(x, signature)) is None:
             return self._by(_multiply, x)
         result: torch.Tensor = plan((), words)

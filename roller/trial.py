@@ -1,8 +1,6 @@
 """Seeded inputs for a Command, and the verdict on a program's result: what `roller gemm` and tuning share."""
 
-import collections
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,14 +14,6 @@ from roller.runtime import emulated
 from roller.testing.bounds import Bounds
 from roller.testing.compare import mismatches
 from roller.testing.inputs import make_inputs
-
-_MATRIX_INSTRUCTION = re.compile(r"\b(?:v_mfma_|v_wmma_|wgmma\.mma_async|mma\.sync)[\w.]*")
-
-
-def instruction(program: Program) -> str:
-    """The matrix instruction in the main kernel's code."""
-    found = collections.Counter(_MATRIX_INSTRUCTION.findall(program.assembly))
-    return max(found, key=found.__getitem__, default="fma")
 
 
 class Verdict(NamedTuple):

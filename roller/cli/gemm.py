@@ -16,7 +16,7 @@ def _run(work: options.Work, seed: int, bench: bool, emulate: bool, report: dict
     from roller.ops.errors import RollerError
     from roller.program import compile
     from roller.runtime import Gpu
-    from roller.trial import Trial, instruction
+    from roller.trial import Trial
 
     assert work.problem
     program = compile(work.command, work.target, sizes=work.sizes, emulate=emulate, **work.parameters)
@@ -24,8 +24,8 @@ def _run(work: options.Work, seed: int, bench: bool, emulate: bool, report: dict
     report.update(
         device=program.device,
         tile=[chosen.get(f"mac_{axis}") for axis in "mnk"],
-        instruction=instruction(program),
-        paths={name: value for name, value in chosen.items() if "_path" in name},
+        instruction=program.variant.main.instruction,
+        paths=program.variant.main.paths,
         parameters=chosen,
         kernels=[kernel.binary.symbol for kernel in program.kernels],
     )
@@ -53,7 +53,7 @@ def _print(work: options.Work, report: dict[str, Any]) -> None:
             print(f"  {name:9}", f"{cmd.dtype(name)}, {cmd.layout(name)}")
     print("ran on     ", report["device"])
     print("kernel     ", " x ".join(map(str, report["tile"])), "tiles,", report["instruction"])
-    print("paths      ", ", ".join(f"{name}={path}" for name, path in report["paths"].items()))
+    print("paths      ", ", ".join(f"{name}: {path}" for name, path in report["paths"].items()))
     if "tflops" in report:
         print("time       ", f"{report['microseconds']:.1f} us, {report['tflops']:.1f} TFLOP/s")
     error = "not finite" if report["error"] is None else f"{report['error']:.1e}"

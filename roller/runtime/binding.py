@@ -22,6 +22,7 @@ from roller.runtime.operands import Declaration, Footprint, Operand, Recipe, bin
 
 _LARGEST_FP32 = FP32.largest
 _float_bytes = struct.Struct("<f").pack
+_as_word = struct.Struct("<I").unpack
 
 
 @functools.lru_cache(4096)
@@ -32,7 +33,7 @@ def _encoded(dtype: DataType, number: float, sign: float) -> int:
 def scalar_bits(name: str, dtype: DataType, value: Any) -> int:
     """A Scalar's code. A uint8 for a narrow float is that code already."""
     if dtype is FP32 and type(value) in (float, int) and -_LARGEST_FP32 <= value <= _LARGEST_FP32:
-        return int.from_bytes(_float_bytes(value), "little")
+        return _as_word(_float_bytes(value))[0]  # type: ignore[no-any-return]
     if not isinstance(value, numbers.Real):
         if place_of(value):
             raise RollerError(f"Scalar {name!r} is on a GPU: pass a number, or declare a Tensor and pass one of size 1")

@@ -34,7 +34,8 @@ class CudaGpu(Gpu):
         self.driver_version: int = self.call("DriverGetVersion")
         self.relaxed_capture = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._shared_bytes_allowed: dict[int, int] = {}
-        self._get_context = self.c_function("CtxGetCurrent")
+        self._current = ctypes.c_void_p()
+        self._read_current = functools.partial(self.c_function("CtxGetCurrent"), ctypes.byref(self._current))
 
     def describe(self, status: int) -> str:
         result = self.bindings.CUresult(status)
@@ -51,12 +52,11 @@ class CudaGpu(Gpu):
         return int(self.call("DevicePrimaryCtxRetain", self._device))
 
     def enter(self) -> int | None:
-        current = ctypes.c_void_p()
-        self._get_context(ctypes.byref(current))
-        if current.value == self._context:
+        self._read_current()
+        if (current := self._current.value) == self._context:
             return None
         self.leave(self._context)
-        return current.value
+        return current
 
     def leave(self, previous: int) -> None:
         self.call("CtxSetCurrent", previous)

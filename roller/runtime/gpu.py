@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -78,7 +79,7 @@ class Gpu(ABC):
 
     @abstractmethod
     def enter(self) -> int | None:
-        """Makes this the calling thread's GPU. Returns what `leave` must restore, or None for nothing."""
+        """Makes this the calling thread's GPU. Returns what `leave` must restore, or None. Needs the lock."""
 
     @abstractmethod
     def leave(self, previous: int) -> None: ...
@@ -97,7 +98,7 @@ class Gpu(ABC):
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Calls the bindings and returns the result, or the tuple of them if there is not just one."""
-        spelling = self.spellings.get(name, self.prefix + name)
+        spelling = self.spellings.get(name) or sys.intern(self.prefix + name)
         try:
             status, *results = getattr(self.bindings, spelling)(*arguments)
         except RuntimeError as error:
@@ -111,7 +112,8 @@ class Gpu(ABC):
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """For set-up work. It is allowed while a graph is being captured, and is not recorded."""
-        previous, mode = self.enter(), ctypes.c_int(_RELAXED_CAPTURE)
+        with self.lock:
+            previous, mode = self.enter(), ctypes.c_int(_RELAXED_CAPTURE)
         self.call_c("ThreadExchangeStreamCaptureMode", ctypes.byref(mode))
         try:
             yield

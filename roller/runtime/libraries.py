@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -59,6 +60,7 @@ class _Torch(Library):
 
     def __init__(self, torch: Any) -> None:
         self._torch, self._vendor = torch, "amd" if torch.version.hip else "nvidia"
+        vars(self)["address"] = operator.methodcaller("data_ptr")  # quicker than a method of ours
 
     def place(self, array: Any) -> Place | None:
         if not (array.is_cuda or array.is_cpu):
@@ -68,10 +70,6 @@ class _Torch(Library):
     def locate(self, array: Any) -> tuple[View, int]:
         name = str(array.dtype).removeprefix("torch.")
         return View(tuple(array.shape), array.stride(), name, self.place(array)), array.data_ptr()
-
-    def address(self, array: Any) -> int:
-        address: int = array.data_ptr()
-        return address
 
     def from_numpy(self, like: Any, array: NDArray[Any]) -> Any:
         bits = self._torch.from_numpy(array.view(f"u{array.itemsize}"))

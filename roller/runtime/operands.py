@@ -166,9 +166,10 @@ def _plain_on_host(declared: Declaration, array: NDArray[Any], keep_strides: boo
 
 def _packed(declared: Declaration, packed: Packed) -> Operand:
     tensor, name = declared.tensor, declared.tensor.name
+    packed = as_packed(packed, tensor.dtype, tensor.order, name)
     shape = normalise(tensor, packed.shape)
     declared.layout.check(shape, name)
-    usable = in_layout(as_packed(packed, tensor.dtype, tensor.order, name), declared.layout, name)
+    usable = in_layout(packed, declared.layout, name)
     storage, needed = declared.dense_storage(packed.shape)
     data, place, size = usable.data, place_of(usable.data), usable.nbytes
     was_converted = not place and size and not np.may_share_memory(data, packed.data)
@@ -229,6 +230,7 @@ class Recipe(NamedTuple):
     stored_type: DataType
     fill: int | None  # for what the kernels leave unwritten
     present: Callable[[Any], Any] | None  # from the stored array to what the caller gets
+    is_packed: bool = False
 
     @classmethod
     def of(cls, declared: Declaration, shape: Shape, has_type: bool, is_scattered: bool) -> "Recipe":
@@ -238,7 +240,7 @@ class Recipe(NamedTuple):
             size = declared.dense_storage(shape)[1]
             if 8 * size > math.prod(shape) * dtype.bits:
                 fill = layout.fill if dtype.bits == 8 and not is_scattered else 0
-            return cls((size,), UINT8, fill, lambda data: Packed(data, shape, dtype, layout))
+            return cls((size,), UINT8, fill, lambda data: Packed.unchecked(data, shape, dtype, layout), True)
         if layout.transposed and len(shape) > 1 + declared.tensor.batch:
             return cls((*shape[:-2], shape[-1], shape[-2]), dtype, fill, lambda stored: stored.swapaxes(-1, -2))
         return cls(shape, dtype, fill, None)

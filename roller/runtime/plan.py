@@ -3,6 +3,7 @@
 import copy
 import functools
 import numbers
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,34 +18,42 @@ from roller.runtime.libraries import library_of, place_of, stream_handle, torch_
 MOST_PLANS = 4096  # for one program; past that, the oldest are made again when needed
 
 
+def _form_of(packed: Packed) -> str | None:
+    """All of a Packed but its address, as one string, which keeps its hash. None on the host."""
+    place = place_of(packed.data)
+    form = place and sys.intern(repr((packed.shape, packed.dtype, packed.layout.chain, type(packed.data), place)))
+    vars(packed)["_launch_form"] = form  # a Packed never changes, and copies leave this behind
+    return form
+
+
 def sign(values: Iterable[Any], key: list[Any]) -> list[Any] | None:
     """Appends to `key` all that decides how arguments are checked and which kernels run.
 
-    Returns their addresses and numbers, or None if one of them is on the host.
+    Returns their addresses and numbers, or None if one of them is on the host. Every launch passes through here.
     """
     words: list[Any] = []
     for value in values:
-        kind = type(value)
-        if kind is Packed:
-            key += (value.shape, value.dtype.name, value.layout)
-            value = value.data
-            kind = type(value)
-        if kind in torch_types:
+        if value is None:
+            word = 0
+            key.append(None)
+        elif (kind := type(value)) in torch_types:
             if not value.is_cuda:
                 return None
             word = value.data_ptr()
             key += (value.shape, value.stride(), value.dtype, value.get_device(), word & 15)
-        elif value is None:
-            word = 0
-            key.append(None)
+        elif kind is Packed:
+            if not (form := value.__dict__.get("_launch_form") or _form_of(value)):
+                return None
+            data = value.data
+            word = data.data_ptr() if type(data) in torch_types else library_of(data).address(data)
+            key += (form, word & 15)
         elif kind is float or kind is int or isinstance(value, numbers.Real):
             word = value
             key.append(not value)
         elif not place_of(value):
             return None
         elif kind in torch_types:  # met for the first time just now
-            words += sign((value,), key) or ()
-            continue
+            (word,) = sign((value,), key) or ()
         else:
             view, word = library_of(value).locate(value)
             key += (kind, view, word & 15)
@@ -80,7 +89,8 @@ class Plan:
         self._address = self.library.address
         new = {name: (index, recipe.present) for index, (name, recipe) in enumerate(recipes.items())}
         self._outputs = [(name, slots.get(name), *new.get(name, (0, None))) for name in cmd.outputs]
-        self._is_simple = self.library.knows_streams and self._outputs == [(self._outputs[0][0], None, 0, None)]
+        one_new_array = [output[1:] for output in self._outputs] == [(None, 0, None)]
+        self._is_simple = self.library.knows_streams and one_new_array and not binding.hazards
         spans = {name: operand.footprint.span for name, operand in binding.operands.items()}
         self._hazards = [(a, b, slots[a], slots[b], spans[a], spans[b]) for a, b in binding.hazards]
         self._check_apart = binding.overlap_checker()
@@ -125,10 +135,13 @@ class Plan:
         )
 
     def __call__(self, values: Sequence[Any], words: list[Any], stream: Any = None) -> Any:
-        if stream is None and self._is_simple:
-            made = self.complete(words)
+        if stream is None and self._is_simple:  # the usual call, in the fewest steps
+            for slot, encode in self._scalars:
+                words[slot] = encode(words[slot])
+            output = self._allocators[0]()
+            words.append(self._address(output))
             self.launcher(words, self.current_stream())
-            return made[0]
+            return output
         handle = None if stream is None else stream_handle(stream)
         made = self.complete(words, handle)
         self.launch(words, self.current_stream() if handle is None else handle)

@@ -21,7 +21,7 @@ class Outputs:
         self.binding, self._recipes = binding, binding.recipes()
         self._arrays: dict[str, Any] = {}
         self.operands = dict(binding.operands)
-        for name, (shape, dtype, fill, _) in self._recipes.items():
+        for name, (shape, dtype, fill, *_) in self._recipes.items():
             storage, size = binding.interface.declarations[name].dense_storage(binding.new_shapes[name])
             if binding.place:
                 self._arrays[name] = binding.library.allocator(binding.like, shape, dtype, fill)()
@@ -41,8 +41,8 @@ class Outputs:
             if write_back := self.operands[name].write_back:
                 write_back()
         for name, array in self._arrays.items():
-            array = array if binding.place else binding.library.from_numpy(binding.like, array)
-            present = self._recipes[name].present
+            *_, present, is_packed = self._recipes[name]
+            array = array if binding.place or is_packed else binding.library.from_numpy(binding.like, array)
             made[name] = present(array) if present else array
         return binding.result(made)
 

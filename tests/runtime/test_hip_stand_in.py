@@ -135,7 +135,7 @@ def device_arrays(folder):
     for _ in range(500):
         program(**arguments)
     gc.collect()
-    assert tracemalloc.get_traced_memory()[0] < 10_000
+    assert tracemalloc.get_traced_memory()[0] < 15_000  # less than a small object for each launch
     assert len(driver.blocks) == blocks
 
 

@@ -5,8 +5,11 @@ import subprocess
 
 import pytest
 
+import roller
+from roller import emulator
 from roller.lowering import llvm_process
 from roller.lowering.amd import linker
+from tests.graph.graphs import gemm, mx_gemm
 from tests.runtime.test_toolchain import AMD
 
 pytestmark = pytest.mark.oracle
@@ -72,3 +75,34 @@ def test_a_constant_table_is_found_where_it_lies(processor, tmp_path):
     distance = int(re.search(r"s_add\w*_u(?:32|64) \S+ \S+ (?:lit64\()?(0x\w+)", code)[1], 16)
     table = (after_getpc + distance) % 2**32
     assert ours.read_bytes()[table : table + 16] == b"".join(n.to_bytes(4, "little") for n in (3, 1, 4, 0x5EED))
+
+
+def comparable(opcode, operands):
+    """An instruction less what only the two printers disagree on: labels, symbols and the spelling of numbers."""
+    if "branch" in opcode:
+        return (opcode,)
+    words = re.split(r"[\s,]+", operands.strip())
+    return (opcode, *(int(word, 0) % 2**32 if re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", word) else word for word in words))
+
+
+@pytest.mark.parametrize("graph", [mx_gemm, gemm])
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_the_code_object_is_what_the_emulator_runs_and_what_lld_links(processor, graph, tmp_path):
+    for kernel in roller.compile(graph(), processor, sizes={"M": 1029, "N": 777, "K": 2080}).kernels:
+        binary = kernel.binary
+        ours, theirs = link_both_ways(binary.llvm_ir, processor, tmp_path)
+        assert ours.read_bytes() == binary.code_object
+        assert loaded_form(ours, binary.symbol) == loaded_form(theirs, binary.symbol)
+        assert section(ours, ".text")[1] == section(theirs, ".text")[1]
+
+        listed, code = emulator.parse(binary.assembly), tool("llvm-objdump-22", "-d", ours)
+        decoded = re.findall(r"^\t(\w+)(.*?)// (\w+):.*?(?:<\w+(?:\+0x(\w+))?>)?$", code, re.M)
+        ran, found = listed.instructions, decoded[: len(listed.instructions)]
+        assert {opcode for opcode, *_ in decoded[len(ran) :]} <= {"s_nop", "s_code_end"}
+        assert [comparable(x.opcode, x.text.removeprefix(x.opcode)) for x in ran] == [comparable(*x[:2]) for x in found]
+        start = int(decoded[0][2], 16)
+        for instruction, (*_, destination) in zip(ran, found, strict=True):
+            if "branch" in instruction.opcode:
+                line = listed.labels[instruction.text.split()[-1]]
+                landing = next(place for x, (_, _, place, _) in zip(ran, found, strict=True) if x.line > line)
+                assert int(landing, 16) - start == int(destination or "0", 16)

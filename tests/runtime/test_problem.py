@@ -19,7 +19,7 @@ def test_every_case_of_rocrollers_gives_a_command_and_parameters():
 def test_both_spellings_mean_the_same():
     theirs = GEMMProblem(typeA="Half", macM=64, numWGs=3, streamK="TwoTile", workgroupMappingDim=-1, fuseLoops=False)
     ours = GEMMProblem(type_a="fp16", mac_m="64", num_wgs=3.0, stream_k="two_tile")
-    assert theirs.command() == ours.command()
+    assert theirs.command().fingerprint() == ours.command().fingerprint()
     assert theirs.parameters() == ours.parameters() == {"mac_m": 64, "num_wgs": 3, "stream_k": "two_tile"}
 
 
