@@ -14,6 +14,7 @@ import roller
 from roller.ops.layout_text import as_layout
 
 LAYOUTS = [
+    "plain(N)",
     "preswizzle(tile=(16, 16))",
     "preswizzle((64, 4, 4))",
     "preswizzle((32, 8, 4), (8, 32))",

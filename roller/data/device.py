@@ -1,4 +1,4 @@
-"""preSwizzle and quantize as Commands, for arrays on a GPU. Given a `target`, host data runs through them too."""
+"""preSwizzle, quantize and dequantize as Commands, for arrays on a GPU. With a `target`, host data runs them too."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from roller.data import storing
 from roller.data.bits import pack
 from roller.data.packed import Packed, stored_size
 from roller.data.quantizer import Format, block_major
-from roller.ops import BlockQuantize, Command, SubTileTranspose, T_Store_Tiled, Tensor
+from roller.ops import BlockQuantize, BlockScale, Command, SubTileTranspose, T_Store_Tiled, Tensor
 from roller.ops.layout import Layout
 from roller.ops.quantization import scale_shape
 from roller.ops.tags import Tag
@@ -89,6 +89,30 @@ def quantize(
     return pairs
 
 
+def dequantize(
+    elements: Packed, scales: Packed, axis: int, block: int, dtype: DataType, target: str | None = None
+) -> Any:
+    forms = tuple((packed.dtype, packed.resolved) for packed in (elements, scales))
+    target = target or _target(elements if elements.on_device else scales)
+    program = _dequantizing(forms, elements.ndim > 2, _block_shape(axis, block), dtype, target)
+    result = program(elements=_argument(elements, elements.dtype), scales=_argument(scales, scales.dtype))
+    return result.reshape(elements.shape)
+
+
+def _block_shape(axis: int, block: int) -> tuple[int, int]:
+    return (1, block) if axis == -1 else (block, 1)
+
+
+@functools.lru_cache(256)
+def _dequantizing(
+    forms: tuple[tuple[DataType, Layout], ...], batch: bool, block: tuple[int, int], dtype: DataType, target: str
+) -> Program:
+    cmd = Command()
+    elements, scales = (_declare(cmd, n, *form, batch) for n, form in zip(("elements", "scales"), forms, strict=True))
+    cmd.add(T_Store_Tiled(cmd.add(BlockScale(elements, scales, block)), cmd.add(Tensor("result", dtype, batch=batch))))
+    return compile(cmd, target)
+
+
 @functools.lru_cache(256)
 def _copying(dtype: DataType, old: Layout, new: Layout, batch: bool, window: Window | None, target: str) -> Program:
     cmd = Command()
@@ -106,7 +130,7 @@ def _quantizing(
     cmd = Command()
     values = _declare(cmd, "source", dtype, layout, batch)
     for axis in axes:
-        block = (1, form.block) if axis == -1 else (form.block, 1)
+        block = _block_shape(axis, form.block)
         elements = cmd.add(BlockQuantize(values, form.dtype, block, form.scale_type, form.mode))
         for name, value, kind in (("elements", elements, form.dtype), ("scales", elements.scales, form.scale_type)):
             cmd.add(T_Store_Tiled(value, _declare(cmd, f"{name}{-axis}", kind, block_major(axis), batch)))

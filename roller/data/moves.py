@@ -15,12 +15,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from roller.data import native
 from roller.data.bits import Bytes
-from roller.data.native import in_parallel
 from roller.data.shuffles import BlockMove, Offsets, block_move
 from roller.ops.expr import Index, ceil_div, evaluate, terms_of, var, variables
 
-COMPILED_FROM = 1 << 19  # items; below this, compiling costs more than it saves
 _ITEMS_AT_ONCE = 1 << 16
 _BLOCK_BYTES = 64  # a block's side: one cache line
 _LARGEST_BLOCK_BYTES = 1 << 17
@@ -57,7 +56,7 @@ def strided(array: NDArray[Any], rows: int | None = None, first_row: int = 0) ->
 def move(source: Side, destination: Side, shape: tuple[int, int], item: int, band: range | None = None) -> None:
     """Copies each `item`-byte element of every matrix of `shape`, or only the rows in `band`."""
     offsets, folds, block = (source.offset, destination.offset), 1, None
-    if len(source.starts) * math.prod(shape) >= COMPILED_FROM:
+    if len(source.starts) * math.prod(shape) >= native.COMPILED_FROM:
         offsets, folds = (offsets, 1) if band else _folded(offsets, shape[0])
         block = _block_shape(offsets, (shape[0] // folds, shape[1]), item)
     if block is None:
@@ -69,7 +68,7 @@ def move(source: Side, destination: Side, shape: tuple[int, int], item: int, ban
         run = functools.partial(mover, source.memory.ctypes.data, destination.memory.ctypes.data)
         for origins in _origins(source, destination, rows, cols):
             size = len(origins) * folds * height * width * item
-            in_parallel(run, np.array_split(origins, min(ceil_div(size, _PIECE_BYTES), len(origins))), size)
+            native.in_parallel(run, np.array_split(origins, min(ceil_div(size, _PIECE_BYTES), len(origins))), size)
 
 
 def _at(offset: Index, row: Any, col: Any, fold: Any = 0) -> Offsets:

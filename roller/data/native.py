@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+COMPILED_FROM = 1 << 19  # elements; below this, compiling costs more than it saves
 _LOCK = threading.Lock()
 _BYTES_A_THREAD = 1 << 23
 _MOST_THREADS = 16
@@ -24,10 +25,11 @@ def in_parallel(work: Callable[[Any], None], pieces: Sequence[Any], total_bytes:
         list(pool.map(work, pieces))
 
 
-def compile_function(ir: str, argument_count: int) -> Callable[..., None]:
-    """The function @run of `ir`, whose arguments are all 64-bit integers or pointers. It runs without the GIL."""
+def compile_function(arguments: Sequence[str], body: Iterable[str]) -> Callable[..., None]:
+    """A function of 64-bit integers and pointers. It runs without the GIL."""
     import llvmlite.binding as llvm
 
+    ir = "\n".join([f"define void @run({', '.join(arguments)}) {{", *body, "ret void }"])
     with _LOCK:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -36,7 +38,7 @@ def compile_function(ir: str, argument_count: int) -> Callable[..., None]:
         )
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(ir), machine)
         engine.finalize_object()
-        function: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * argument_count)(engine.get_function_address("run"))
+        function: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(engine.get_function_address("run"))
     function.engine = engine  # the code lives as long as its engine
     return function  # type: ignore[no-any-return]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from roller.data.bits import Bytes, byte_count
+from roller.data.bits import Bytes, byte_count, store_packed
 from roller.data.native import compile_function, loop, shuffle
 from roller.ops.layout import Layout
 from roller.ops.layouts import plain
@@ -73,27 +73,6 @@ def _widen(source: DataType, n: int) -> list[str]:
     ]
 
 
-def _store_packed(dtype: DataType, n: int) -> list[str]:
-    """Stores %codes at %out as a bit stream."""
-    if dtype.group == 1:
-        return [f"store <{n} x i8> %codes, ptr %out, align 1"]
-    word = f"i{8 * dtype.group}"
-    words, kept = f"<{n // dtype.group} x {word}>", byte_count(dtype.group, dtype)
-    lines = [f"%words = bitcast <{n} x i8> %codes to {words}"]
-    for i in range(dtype.group):
-        lines += [
-            f"%moved{i} = lshr {words} %words, splat ({word} {(8 - dtype.bits) * i})",
-            f"%field{i} = and {words} %moved{i}, splat ({word} {((1 << dtype.bits) - 1) << dtype.bits * i})",
-            f"%joined{i} = or {words} %field{i}, {f'%joined{i - 1}' if i else 'zeroinitializer'}",
-        ]
-    return [
-        *lines,
-        f"%bytes = bitcast {words} %joined{dtype.group - 1} to <{n} x i8>",
-        shuffle("%stream", f"<{n} x i8>", "%bytes", "%bytes", (i for i in range(n) if i % dtype.group < kept)),
-        f"store <{byte_count(n, dtype)} x i8> %stream, ptr %out, align 1",
-    ]
-
-
 def _look_up(result: str, kind: str, table: str, index: str) -> list[str]:
     return [
         f"{result}.at = getelementptr {kind}, ptr {table}, {index}",
@@ -145,11 +124,10 @@ def _compile(source: DataType, dtype: DataType, n: int, by_reciprocal: bool) -> 
     matrices = ("%values", "%elements", "%scales")
     row = [
         *(f"{m}.start = mul i64 %i, {m}.pitch\n{m}.row = getelementptr i8, ptr {m}, i64 {m}.start" for m in matrices),
-        *loop("j", "%blocks", body + _store_packed(dtype, n)),
+        *loop("j", "%blocks", body + store_packed(dtype, n)),
     ]
     arguments = [
         *(argument for m in matrices for argument in (f"ptr {m}", f"i64 {m}.pitch")),
         *("i64 %rows", "i64 %blocks", "ptr %scale_of_top", "ptr %last_amax", "ptr %factors", "ptr %code_of_key"),
     ]
-    lines = [f"define void @run({', '.join(arguments)}) {{", f"%key_buffer = alloca {ints}", *loop("i", "%rows", row)]
-    return compile_function("\n".join([*lines, "ret void }"]), len(arguments))
+    return compile_function(arguments, [f"%key_buffer = alloca {ints}", *loop("i", "%rows", row)])

@@ -7,11 +7,9 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from roller.data import storing
+from roller.data import native, storing
 from roller.data.arrays import host_array, on_device
 from roller.data.bits import Bytes, byte_count, pack
-from roller.data.moves import COMPILED_FROM
-from roller.data.native import in_parallel
 from roller.data.packed import Packed
 from roller.data.quantizer import SOURCE_TYPES, Format, block_major, quantize_rows
 from roller.data.swizzle import as_packed
@@ -81,6 +79,8 @@ def _block_axis(axis: object, shape: tuple[int, ...]) -> int:
 
 def _on_host(values: NDArray[Any], source: DataType, form: Format, axes: tuple[int, ...]) -> list[tuple[Bytes, Bytes]]:
     """For each axis, elements and scales as stored: one row for each line of blocks."""
+    if axes == (-1,) and values.size and values.flags.c_contiguous:
+        values = values.reshape(-1, values.shape[-1])  # a batch of small matrices is one tall one
     batch, (rows, cols) = values.shape[:-2], values.shape[-2:]
     outputs = []
     for axis in axes:
@@ -88,7 +88,7 @@ def _on_host(values: NDArray[Any], source: DataType, form: Format, axes: tuple[i
         widths = byte_count(round_up(length, form.dtype.group), form.dtype), ceil_div(length, form.block)
         elements, scales = (np.empty((*batch, lines, width), np.uint8) for width in widths)
         outputs.append((elements, scales))
-    compiled = source in SOURCE_TYPES and values.size >= COMPILED_FROM // 2
+    compiled = source in SOURCE_TYPES and values.size >= native.COMPILED_FROM // 2
     width = max(1, min(cols, _TILE_VALUES if axes == (-1,) and values.strides[-1] == values.itemsize else 2048))
     height = round_up(_TILE_VALUES // width, form.block)
 
@@ -101,7 +101,7 @@ def _on_host(values: NDArray[Any], source: DataType, form: Format, axes: tuple[i
             _quantize_lines(lines, source, form, stored, scales[matrix][first:, start // form.block :], compiled)
 
     corners = itertools.product(np.ndindex(batch), range(0, rows, height), range(0, cols, width))
-    in_parallel(quantize_tile, list(corners), values.nbytes)
+    native.in_parallel(quantize_tile, list(corners), values.nbytes)
     return outputs
 
 
@@ -133,8 +133,8 @@ def _quantize_lines(
 
 def dequantize(
     elements: Any, scales: Any, axis: int | None = None, block: int | None = None, dtype: object = "fp32"
-) -> NDArray[Any]:
-    """Each element times its block's scale, as a host array of `dtype`. The shapes tell the axis and the block.
+) -> Any:
+    """Each element times its block's scale, as an array of `dtype` where they are. The shapes tell the blocks.
 
     Both may be in any layout. uint8 scales are e8m0 codes.
     """
@@ -151,6 +151,10 @@ def dequantize(
         raise RollerError(f"elements of shape {data.shape} need scales of shape {shapes}, not {factors.shape}")
     along, size = fitting[0]
     wanted = storage_type(dtype)
+    if data.on_device or factors.on_device:
+        from roller.data import device
+
+        return device.dequantize(data, factors.view(scale_type), along, size, data_type(wanted))
     codes, per_block = (np.moveaxis(packed.codes(), along, -1) for packed in (data, factors))
     lines = math.prod(codes.shape[:-1])
     result = np.empty(codes.shape, wanted.code_dtype)

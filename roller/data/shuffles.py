@@ -132,7 +132,5 @@ def _compile(width: int, places: tuple[int, ...]) -> Callable[..., None]:
         *address("%ahead", "%source", "%origins", 2, "%fetched", 0),
         *loop("bundle", "%bundle_count", body),
     ]
-    head = (
-        "define void @run(ptr %source, ptr %destination, ptr %origins, i64 %blocks, ptr %bundles, i64 %bundle_count) {"
-    )
-    return compile_function("\n".join([head, *loop("block", "%blocks", block), "ret void }"]), 6)
+    arguments = ["ptr %source", "ptr %destination", "ptr %origins", "i64 %blocks", "ptr %bundles", "i64 %bundle_count"]
+    return compile_function(arguments, loop("block", "%blocks", block))

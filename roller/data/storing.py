@@ -4,6 +4,7 @@ Layouts here are resolved, and shapes have at least two axes.
 """
 
 import functools
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from roller.data import native
 from roller.data.bits import Bytes, byte_count, pack, unpack
-from roller.data.moves import COMPILED_FROM, Side, coordinates, move, strided
+from roller.data.moves import Side, coordinates, move, strided
 from roller.ops.expr import Index, evaluate, known_factor, var
 from roller.ops.layout import Layout
 from roller.ops.layout_steps import Transpose
@@ -28,9 +30,14 @@ def store(codes: NDArray[Any], dtype: DataType, layout: Layout) -> Bytes:
     shape = codes.shape
     if codes.size == 0:
         return blank(shape, dtype, layout)
-    if layout.is_plain and shape[-1] % dtype.group == 0 and (codes.size < COMPILED_FROM or codes.flags.c_contiguous):
+    if (
+        layout.is_plain
+        and shape[-1] % dtype.group == 0
+        and (codes.size < native.COMPILED_FROM or codes.flags.c_contiguous)
+    ):
         return pack(codes if dtype.group > 1 else codes.copy(), dtype)
-    if dtype.group > 1 and len(shape) == 2 and codes.strides[1] == 1 and _group_offset(layout, *shape) is not None:
+    large = shape[-2] * shape[-1] >= native.COMPILED_FROM
+    if dtype.group > 1 and large and codes.strides[-1] == 1 and _group_offset(layout, *shape[-2:]) is not None:
         return _store_in_bands(codes, dtype, layout)
     stored = _blank_codes(shape, dtype, layout)
     move(strided(codes), _code_side(stored, shape, layout), (shape[-2], shape[-1]), codes.itemsize)
@@ -157,13 +164,15 @@ def _group_side(data: Bytes, shape: tuple[int, ...], layout: Layout) -> Side:
 
 def _store_in_bands(codes: Bytes, dtype: DataType, layout: Layout) -> Bytes:
     """Packs a few rows at a time, so that no second copy of the whole is made."""
-    rows, cols = codes.shape
+    rows, cols = codes.shape[-2:]
     item = byte_count(dtype.group, dtype)
     stored = blank(codes.shape, dtype, layout)
     destination = _group_side(stored, codes.shape, layout)
     height = 1 << max(_BAND_BYTES // cols, 1).bit_length() - 1
-    for start in range(0, rows, height):
+    matrices = enumerate(np.ndindex(codes.shape[:-2]))
+    for (number, matrix), start in itertools.product(matrices, range(0, rows, height)):
         band = range(start, min(start + height, rows))
-        groups = pack(codes[start : band.stop], dtype).view(f"V{item}").reshape(len(band), -1)
-        move(strided(groups, rows, start), destination, (rows, cols // dtype.group), item, band)
+        groups = pack(codes[matrix][start : band.stop], dtype).view(f"V{item}").reshape(len(band), -1)
+        target = replace(destination, starts=destination.starts[number : number + 1])
+        move(strided(groups, rows, start), target, (rows, cols // dtype.group), item, band)
     return stored

@@ -38,7 +38,8 @@ def stored_bytes(codes, dtype, layout):
     resolved, parts = layout.resolve(dtype), [np.zeros(0, np.uint8)]
     for index in np.ndindex(codes.shape[:-2]):
         flat = lay_out(codes[index], resolved, (1 << dtype.bits) - 1)
-        parts.append(bit_stream(np.pad(flat, (0, -len(flat) % dtype.group)), dtype.bits))
+        fill = resolved.fill % (1 << dtype.bits) if len(flat) > codes[index].size else 0
+        parts.append(bit_stream(np.pad(flat, (0, -len(flat) % dtype.group), constant_values=fill), dtype.bits))
     return np.concatenate(parts)
 
 

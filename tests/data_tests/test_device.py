@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from roller import Layout, Packed, layouts, preSwizzle, quantize
+from roller import Layout, Packed, dequantize, layouts, preSwizzle, quantize
 from roller.data import as_packed, device
 from roller.data.quantizer import Format
 from roller.ops.layout_text import as_layout
@@ -78,6 +78,13 @@ def test_the_quantize_command(target, source, form, axes, shape):
             assert_same(got, expected)
 
 
+@pytest.mark.parametrize(("dtype", "axis", "shape"), [(FP4, -1, (2, 2, 20, 70)), (FP8, -2, (70, 40))], ids=str)
+def test_the_dequantize_command(target, dtype, axis, shape):
+    elements, scales = quantize(hard_values(0, shape), dtype, axis)
+    got = device.dequantize(elements, preSwizzle(scales, "gfx950_scales"), axis, 32, FP32, target)
+    np.testing.assert_array_equal(got, dequantize(elements, scales))
+
+
 @pytest.fixture
 def torch():
     module = pytest.importorskip("torch")
@@ -121,3 +128,5 @@ def test_torch_tensors_of_any_strides_and_their_shards(torch):
         assert got[key].data.is_cuda
         assert_same(got[key], expected[key])
     np.testing.assert_array_equal(got.codes(), expected.codes())
+    scales = 120 + raw[:, :8] % 16
+    np.testing.assert_array_equal(dequantize(got, torch.from_numpy(scales).cuda()).cpu(), dequantize(expected, scales))

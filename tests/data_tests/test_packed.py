@@ -111,7 +111,7 @@ def test_other_indices_give_values():
 @pytest.mark.parametrize("dtype", [FP4, FP6])
 def test_a_large_array_is_packed_band_by_band(dtype, host_path, monkeypatch):
     monkeypatch.setattr(storing, "_BAND_BYTES", 5000)
-    codes = random_codes(3, (150, 200), dtype)
+    codes = random_codes(3, (2, 150, 200), dtype)
     layout = roller.Layout((3, 16), (32,), (0, 3, 2, 1, 4), fill=1)
     assert np.array_equal(preSwizzle(codes.view(dtype.numpy), layout).data, stored_bytes(codes, dtype, layout))
 

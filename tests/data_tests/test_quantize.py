@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from roller import Packed, RollerError, dequantize, layouts, preSwizzle, quantize
-from roller.data import quantizing
+from roller.data import native
 from roller.ops.quantization import MODES, QUANTIZED_TYPES, quantize_codes
 from roller.ops.types import BF6, BF8, E4M3, E5M3, E8M0, FP4, FP6, FP8
 
@@ -68,7 +68,7 @@ def test_other_scales_are_amax_over_the_largest_element():
 
 @pytest.mark.parametrize("dtype", QUANTIZED_TYPES)
 def test_the_compiled_path_gives_the_definitions_bits(dtype, monkeypatch):
-    monkeypatch.setattr(quantizing, "COMPILED_FROM", 0)
+    monkeypatch.setattr(native, "COMPILED_FROM", 0)
     any_bits = np.random.default_rng(0).integers(0, 1 << 32, (64, 96)).astype(np.uint32).view(np.float32)
     x = np.concatenate([hard_values(1, (400, 96)), hard_values(2, (200, 96), 118), any_bits])
     sources = itertools.cycle((np.float32, np.float32, ml_dtypes.bfloat16, np.float32, np.float32, np.float32))
