@@ -300,10 +300,16 @@ class Issue(Node):
 
 @dataclass(frozen=True)
 class Settle(Node):
-    """Waits until at most `pending` groups of multiplies are under way; `results` may then be read."""
+    """Waits until at most `pending` groups of multiplies are under way."""
 
     pending: int
-    results: tuple[Use, ...] = ()
+
+
+@dataclass(frozen=True)
+class Pin(Node):
+    """Values that LLVM must neither compute later nor use earlier than here: it cannot see multiplies under way."""
+
+    results: tuple[Use, ...]
 
     @property
     def reads(self) -> list[Use]:

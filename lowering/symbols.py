@@ -11,7 +11,7 @@ from roller.ops import Command
 from roller.ops.expr import Index, evaluate, var, variables
 
 UNITS = var("$units", 4096, low=1)
-_NAME = re.compile(r"\$(?:large_)?([a-z_]+?)(\d*)(?:/(\d+))?")
+_NAME = re.compile(r"\$(?:large_|no_)?([a-z_]+?)(\d*)(?:/(\d+))?")
 _AXES = {"batch": -3, "rows": -2, "cols": -1}
 
 # Below these, index arithmetic fits 32 bits. Larger values get variants of their own.
@@ -45,9 +45,9 @@ class Symbols(dict[str, int]):
         """A size or stride of a tag, known to be a multiple of as much of `granule` as it is in this call."""
         value = self._read(kind, tag)
         factor, is_large = gcd(value, granule), value >= _USUAL[kind]
-        name = f"${'large_' * is_large}{kind}{int(tag)}" + f"/{factor}" * (factor > 1)
+        name = f"${'large_' * is_large}{'no_' * (value == 0)}{kind}{int(tag)}" + f"/{factor}" * (factor > 1)
         self[name] = value // factor
-        return var(name, (_LARGE if is_large else _USUAL[kind]) // factor) * factor
+        return var(name, (_LARGE if is_large else _USUAL[kind]) // factor, low=int(value > 0)) * factor
 
     def value(self, x: Index) -> int:
         return int(evaluate(x, {name: self[name] for name in variables(x)}))

@@ -198,6 +198,38 @@ def atoms(x: Index) -> Iterator[Atom]:
             yield from atoms(operand)
 
 
+def _as_digit(atom: Atom) -> tuple[Index, int, int]:
+    """(number, weight, extent) such that the atom is number // weight % extent; an extent of 0 never wraps."""
+    number: Index = Expr(((atom, 1),))
+    found = {"%": 0, "//": 1}
+    for kind in found:
+        inner = _lone_atom(number)
+        if inner and inner.kind == kind and isinstance(by := inner.operands[1], int):
+            number, found[kind] = inner.operands[0], by
+    return number, found["//"], found["%"]
+
+
+@lru_cache(_CACHED)
+def rejoined(x: Index) -> Index:
+    """`x` with neighbouring digits of one number put together again: the same value in fewer operations."""
+    digits: dict[Index, list[tuple[int, int, int]]] = {}
+    for atom, coefficient in terms_of(x):
+        number, weight, extent = _as_digit(atom)
+        digits.setdefault(number, []).append((weight, extent, coefficient))
+    total: Index = constant_of(x)
+    for number, own in digits.items():
+        runs: list[tuple[int, int, int]] = []
+        for weight, extent, coefficient in sorted(own):
+            low, length, step = runs[-1] if runs else (0, 0, 0)
+            if length and (low * length, step * length) == (weight, coefficient):
+                runs[-1] = (low, length * extent, step)
+            else:
+                runs.append((weight, extent, coefficient))
+        for weight, extent, coefficient in runs:
+            total += (number // weight % extent if extent else number // weight) * coefficient
+    return total
+
+
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "*": operator.mul,
     "//": operator.floordiv,

@@ -191,17 +191,11 @@ class Emitter:
         self.put(*node.use("result"), pieces)
 
     def issue(self, node: control.Issue) -> None:
-        written: set[Use] = set()
-        for multiply in node.body:  # what the group reads must be in its registers before the group starts
-            for use in (use for use in multiply.reads if use not in written):
-                self._unpack(use, self.machine.pinned(self._packed(use)))
-            written.update(multiply.reads, multiply.writes)
         self.machine.begin_multiplies()
         self.body(node.body)
         self.machine.end_multiplies()
 
-    def settle(self, node: control.Settle) -> None:
-        self.machine.settle(node.pending)
+    def pin(self, node: control.Pin) -> None:
         for use in node.results:
             self._unpack(use, self.machine.pinned(self._packed(use)))
 
@@ -241,7 +235,7 @@ class Emitter:
         ] + [indices.variables[name] for name in names]
         outside = dict(self.registers), dict(indices.variables)
         top, after = code.fresh("loop"), code.fresh("after")
-        entry = code.branch(code.compare("slt", start, stop), top, after)
+        entry = code.branch(indices.holds([(node.start, node.stop)]), top, after)
         code.start(top)
         carried = [Value(value.type, code.fresh()) for value in (start, *first)]
         phis = len(code.lines)
@@ -327,7 +321,8 @@ _RULES: dict[type[Node], Callable[[Emitter, Any], None]] = {
     control.Combine: Emitter.combine,
     control.Multiply: Emitter.multiply,
     control.Issue: Emitter.issue,
-    control.Settle: Emitter.settle,
+    control.Settle: lambda emitter, node: emitter.machine.settle(node.pending),
+    control.Pin: Emitter.pin,
     control.Arrive: Emitter.arrive,
     control.Let: Emitter.let,
     control.Loop: Emitter.loop,

@@ -6,7 +6,7 @@ from functools import reduce
 from roller.lowering.control import Bound
 from roller.lowering.emit.builder import I32, I64, TRUE, Builder, Value, integer
 from roller.lowering.symbols import is_symbol
-from roller.ops.expr import Atom, Expr, Index, constant_of, highest, lowest, terms_of
+from roller.ops.expr import Atom, Expr, Index, constant_of, highest, lowest, rejoined, terms_of
 
 _INSTRUCTIONS = {"*": "mul", "//": "udiv", "%": "urem", "^": "xor"}
 
@@ -35,6 +35,7 @@ class Indices:
     def value(self, x: Index, kind: str | None = None) -> Value:
         """Adds the terms that change least often first, so that their sum can leave a loop."""
         code, kind = self.code, kind or width(x)
+        x = rejoined(x)
         ages = {name: age for age, name in enumerate(self.variables)}
         terms = sorted(
             terms_of(x), key=lambda term: max((ages.get(name, -1) for name in term[0].variables), default=-1)
@@ -50,7 +51,7 @@ class Indices:
 
     def holds(self, bounds: Iterable[Bound]) -> Value:
         tests = []
-        for x, limit in bounds:
+        for x, limit in (bound for bound in bounds if highest(bound[0]) >= lowest(bound[1])):
             kind = width(x, limit)
             tests.append(self.code.compare("slt", self.value(x, kind), self.value(limit, kind)))
         return reduce(self.code.both, tests, TRUE)

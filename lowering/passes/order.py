@@ -13,6 +13,7 @@ from roller.lowering.passes.order_lockstep import order_lockstep
 from roller.lowering.passes.stage_results import GROUP_THREADS
 
 _PIECE = 32  # results that a thread finishes at a time; more loads in flight cost more registers
+_EARLY_REGISTERS = 72
 
 
 def order(kernel: KernelGraph) -> KernelGraph:
@@ -50,6 +51,9 @@ def _ordered(kernel: KernelGraph, nodes: Sequence[Node]) -> Iterable[Node]:
     pieces: dict[int, list[Node]] = {}
     for sink in demand.sinks():
         pieces.setdefault(getattr(sink, "elements", (0,))[0] & mask_of(between), []).append(sink)
+    loads = [node for node in nodes if _is_load(node)]
+    if sum(-(-len(some) * r.dtype.bits // 32) for node in loads for r, some in node.writes) <= _EARLY_REGISTERS:
+        yield from demand.take(loads)  # so that their latency is met once
     for number, (_, sinks) in enumerate(sorted(pieces.items())):
         work = demand.take(sink for sink in sinks if sink not in boxes)
         loads = Demand(work).take(filter(_is_load, work))

@@ -6,12 +6,14 @@ from roller.lowering.control import (
     Await,
     Body,
     Compute,
+    Copy,
     If,
     Issue,
     Let,
     Loop,
     Multiply,
     Node,
+    Pin,
     Register,
     Release,
     Settle,
@@ -20,11 +22,8 @@ from roller.lowering.control import (
     substitute,
 )
 from roller.lowering.demand import Demand
-from roller.lowering.fragments import Digits, count, leading, mask_of, without
+from roller.lowering.fragments import Digits, leading, mask_of, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
-from roller.lowering.passes.lookahead import one_step_on
-
-_OPERAND_REGISTERS = 16  # that one group of multiplies reads at most
 
 
 def order_asynchronous(kernel: KernelGraph, loop: Loop) -> Body:
@@ -43,24 +42,32 @@ def order_asynchronous(kernel: KernelGraph, loop: Loop) -> Body:
         together = leading(steps, instruction.promote_every // instruction.shape[2])
         batches = _batches(multiplies, together, apart=True)
         return _promoting(loop, demand, batches, wait, release, advance)
-    together = steps
-    if isinstance(multiplies[0].a, Register):  # two groups at least, so that one's registers fill while the other runs
-        rows = count(digit for digit in tiles if digit in kernel.fragments[multiplies[0].a.frame].registers)
-        together = leading(steps[:-1], max(_OPERAND_REGISTERS // (4 * rows * len(kernel.job.products)), 1))
+    # Operands in registers come in two groups, so that one's fill while the other runs. ptxas serialises any more.
+    together = steps[:-1] if isinstance(multiplies[0].a, Register) else steps
     batches = _batches(multiplies, together + tiles, apart=False)
     sums = tuple(dict.fromkeys(use for multiply in multiplies for use in multiply.writes))
-    if wait.ring.stages == 1 or (isinstance(multiplies[0].a, Register) and len(batches) == 1):
+    if wait.ring.stages == 1 or (isinstance(multiplies[0].a, Register) and len(batches) != 2):
         work = [
-            node for batch in batches for node in (*demand.take_inputs(batch), Issue(tuple(batch)), Settle(0, sums))
+            node for batch in batches for node in (*demand.take_inputs(batch), *_issued(batch), Settle(0), Pin(sums))
         ]
         return (replace(loop, body=(wait, *work, release, advance)),)
     body: list[Node] = [wait]
     previous = replace(release, step=release.step - 1)
     for number, batch in enumerate(batches):
-        body += [*demand.take_inputs(batch), Issue(tuple(batch)), Settle(1)]
+        body += [*demand.take_inputs(batch), *_issued(batch), Settle(1)]
         if number == 0:  # the previous step's last group has finished now
             body.append(If((loop.start, loop.variable), (previous,)))
-    return replace(loop, body=(*body, advance)), Settle(0, sums), If((loop.start, loop.stop), (previous,))
+    return replace(loop, body=(*body, advance)), Settle(0), Pin(sums), If((loop.start, loop.stop), (previous,))
+
+
+def _issued(batch: list[Multiply]) -> Body:
+    """What a group reads must be in its registers before the group starts."""
+    written: set[Use] = set()
+    inputs: list[Use] = []
+    for multiply in batch:
+        inputs += [use for use in multiply.reads if use not in written]
+        written.update(multiply.reads, multiply.writes)
+    return Pin(tuple(inputs)), Issue(tuple(batch))
 
 
 def _batches(multiplies: list[Multiply], together: Digits, apart: bool) -> list[list[Multiply]]:
@@ -74,21 +81,26 @@ def _batches(multiplies: list[Multiply], together: Digits, apart: bool) -> list[
 def _promoting(
     loop: Loop, demand: Demand, batches: list[list[Multiply]], wait: Await, release: Release, advance: Node
 ) -> Body:
-    """Each group sums into registers of its own, which are then added to the total in fp32."""
+    """Each group sums into registers of its own, which are then added to the total in fp32.
+
+    The sums leave no room for a second set of operands. So the next step's are only read during the last group,
+    and are converted beside its additions, which use other units.
+    """
     reads = [demand.take_inputs(batch) for batch in batches]
-    looks_ahead = bool(reads[0]) and wait.ring.stages > 1
-    early, moves = one_step_on(loop, reads[0], [node for nodes in (*reads[1:], *batches) for node in nodes])
-    following = If((loop.variable + 1, loop.stop), (replace(wait, step=wait.step + 1), *early))
+    loads = tuple(node for node in reads[0] if isinstance(node, Copy))
+    conversions = [node for node in reads[0] if not isinstance(node, Copy)]
+    looks_ahead = bool(conversions) and wait.ring.stages > 1
+    early = substitute((wait, *loads), {"k.tile": loop.variable + 1, str(wait.step): wait.step + 1})
     body: list[Node] = [] if looks_ahead else [wait, *reads[0]]
     for number, batch in enumerate(batches):
         total, some = batch[0].writes[0]
         part = replace(total, name=f"{total}.promoted")
-        results: Use = (part, some)
-        body.append(Issue(tuple(replace(one, result=part, overwrites=i == 0) for i, one in enumerate(batch))))
+        body += _issued([replace(one, result=part, overwrites=i == 0) for i, one in enumerate(batch)])
         is_last = number == len(batches) - 1
-        body += [following] * looks_ahead if is_last else reads[number + 1]
-        body += [Settle(0, (results,)), *[release] * is_last, Compute(total, "add", (total, part), some)]
+        body += [If((loop.variable + 1, loop.stop), early)] * looks_ahead if is_last else reads[number + 1]
+        body += [Settle(0), Pin(((part, some),)), *[release] * is_last, Compute(total, "add", (total, part), some)]
+        body.append(Pin(((total, some),)))
     if not looks_ahead:
         return (replace(loop, body=(*body, advance)),)
     first = If((loop.start, loop.stop), substitute((wait, *reads[0]), {"k.tile": loop.start}))
-    return first, replace(loop, body=(*body, *moves, advance))
+    return first, replace(loop, body=(*body, *conversions, advance))

@@ -4,7 +4,20 @@ from dataclasses import replace
 from functools import cache
 
 from roller.lowering.boxes import Box
-from roller.lowering.control import Arrive, Bound, Combine, Compute, Copy, Let, Multiply, Node, Register, View, rewrite
+from roller.lowering.control import (
+    Arrive,
+    Bound,
+    Combine,
+    Compute,
+    Copy,
+    Let,
+    Multiply,
+    Node,
+    Register,
+    View,
+    find,
+    rewrite,
+)
 from roller.lowering.coordinates import Walk
 from roller.lowering.fragments import REPLICA, Fragment, count
 from roller.lowering.kernel_graph import KernelGraph
@@ -14,10 +27,13 @@ from roller.ops.expr import Index, evaluate, highest, known_factor, lowest, vari
 def resolve_indices(kernel: KernelGraph) -> KernelGraph:
     walk = cache(kernel.walk)
     known: dict[str, Register] = {}
+    sums = {multiply.result.name for multiply in find(kernel.body, Multiply)}
 
     def define(register: Register, names: set[str]) -> Register:
-        varying = tuple(digit for digit in kernel.fragments[register.frame].registers if digit.name in names)
-        return known.setdefault(register.name, replace(register, digits=varying))
+        earlier = known.get(register.name, register).digits
+        varying = tuple(d for d in kernel.fragments[register.frame].registers if d.name in names or d in earlier)
+        known[register.name] = replace(register, digits=varying)
+        return known[register.name]
 
     def resolve(node: Node) -> list[Node]:
         node = node.with_operands(lambda register: known.get(register.name, register), Register)
@@ -33,7 +49,7 @@ def resolve_indices(kernel: KernelGraph) -> KernelGraph:
                     node = replace(node, destination=define(node.destination, names))
             case Compute():
                 whole = {digit.name for digit in kernel.fragments[node.result.frame].registers}
-                node = replace(node, result=define(node.result, whole if node.op == "zero" else read))
+                node = replace(node, result=define(node.result, whole if node.result.name in sums else read))
             case Combine():
                 kept = {d.name for d in node.source.digits if d.axis != node.axis or d.weight >= node.block}
                 node = replace(node, result=define(node.result, kept))
@@ -43,7 +59,10 @@ def resolve_indices(kernel: KernelGraph) -> KernelGraph:
                 node = replace(node, counter=_resolved(node.counter, kernel.coordinates.walk(kernel.variables)))
         return [node]
 
-    return replace(kernel, body=rewrite(kernel.body, resolve))
+    def final(node: Node) -> list[Node]:  # a running maximum learns its digits only after it has been zeroed
+        return [node.with_operands(lambda register: known[register.name], Register)]
+
+    return replace(kernel, body=rewrite(rewrite(kernel.body, resolve), final))
 
 
 def resolve_copy(kernel: KernelGraph, copy: Copy, walk: Walk) -> Copy:

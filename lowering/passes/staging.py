@@ -35,7 +35,7 @@ def reading_cost(kernel: KernelGraph, shared: Shared, frame: str) -> tuple[float
     addresses = (
         evaluate(offset, dict.fromkeys(variables(offset), 0) | {"lane": lanes}) + 0 * lanes
     ) * shared.dtype.bits
-    read_bytes = min(-(-count(run) * shared.dtype.bits // 8), 16)
+    read_bytes = min(1 << (-(-count(run) * shared.dtype.bits // 8) - 1).bit_length(), 16)
     extra = conflicts(kernel.target, addresses // 8, read_bytes)
     return (len(kernel.target.conflict_groups(read_bytes)) + extra) / count(run), extra
 

@@ -40,6 +40,7 @@ from roller.ops.types import BF8, BOOL, E8M0, FP4, FP8, FP32, INT32, UINT8
 BLOCK = 32
 HEADROOM = 13  # the top scale folds to 2^13, and the lowest to 2^-13
 _USUAL_TOPS = (E8M0.bias - 45, E8M0.bias + 45)  # within these, no product of a sum and two tops leaves fp32
+_TOPS_LAYOUT = Layout(cols=(8, 4, 2), order=(0, 1, 3, 2, 4))  # a thread's results lie in pairs, 8 apart
 
 
 class Folded(NamedTuple):
@@ -119,14 +120,15 @@ def _survey(job: Job, side: Side, name: str, flag: Memory) -> tuple[Job, Read]:
     top = Term(Reduce(INT32, "max", code.value, "k", None)).at_least(_USUAL_TOPS[0])
     depth = Term(Reduce(INT32, "max", is_live.choose(256 - code, 0).value, "k", None))
     too_wide = (top + depth > 256 + 2 * HEADROOM) | (top > _USUAL_TOPS[1])
-    tops = Memory.temporary(name, UINT8, Layout(), 1, survey.size("m"))
+    tops = Memory.temporary(name, UINT8, _TOPS_LAYOUT, 1, survey.size("m"))
     batch = B if "b" in dict(survey.sizes) else 0
     writes = (
         Write(Place(tops, batch, 0, M), top.bits(UINT8).value),
         Write(Place(flag, 0, 0, 0), Constant(INT32, 1), too_wide.value),
     )
     survey = replace(survey, writes=writes, workspaces=(Workspace(tops, survey.size("b")),))
-    return survey, read(Place(tops, batch, 0, AXES[lines_axis(side.data)]))
+    lines = lines_axis(side.data)
+    return survey, read(Place(tops, batch, 0, AXES[lines], ((lines, tops.padded("col")),)))
 
 
 def matching_layout(in_registers: Value, instruction: MatrixInstruction) -> tuple[Layout, int]:

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from roller.ops.expr import evaluate, highest, known_factor, lowest, maximum, minimum, partition, var
+from roller.ops.expr import evaluate, highest, known_factor, lowest, maximum, minimum, partition, rejoined, var
 from roller.ops.transforms import Edge, Merge, Split, Xor, invert, walk
 
 EXTENTS = {"a": 4, "b": 6, "c": 64, "d": 1000}
@@ -43,6 +43,7 @@ def test_simplification_keeps_values_ranges_and_factors(seed):
         x, expected = random_pair(rng, values, 4)
         for i in range(0, 200, 25):
             assert evaluate(x, {name: int(v[i]) for name, v in values.items()}) == expected[i], x
+        assert evaluate(rejoined(x), {name: int(v[0]) for name, v in values.items()}) == expected[0], x
         assert lowest(x) <= expected.min() and expected.max() <= highest(x)
         assert not (expected % (known_factor(x) or 1)).any()
 
@@ -52,6 +53,12 @@ def test_digits_stay_linear_through_division_and_xor():
     column = tile * 512 + lane * 8 + element
     assert column // 8 == tile * 64 + lane
     assert partition(column ^ var("row", 8) * 8, ["element"])[0] == element
+
+
+def test_digits_that_lie_side_by_side_are_rejoined():
+    lane = var("lane", 64)
+    scattered = sum(lane // 2**i % 2 * 2**i * 8 for i in range(6)) + 3
+    assert scattered != lane * 8 + 3 == rejoined(scattered)
 
 
 def test_expressions_survive_pickling():

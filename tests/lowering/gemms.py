@@ -1,0 +1,34 @@
+"""A GEMM from a short description of each operand, for the compiler's tests."""
+
+from roller.lowering import prepared, targets
+from roller.ops import BlockScale, Command, SubTileTranspose, T_Store_Tiled, Tensor
+from roller.ops.types import data_type
+
+
+def operand(cmd, name, kind, order, layout=None, scale_layout=None, batch=False, block=32, scale_type="e8m0"):
+    """`kind` is a type, or "mx" and a type."""
+
+    def tensor(name, dtype, layout):
+        tag = cmd.add(Tensor(name, dtype, order, batch))
+        return tag if layout is None else cmd.add(SubTileTranspose(tag, layout))
+
+    data = tensor(name, kind.removeprefix("mx"), layout)
+    if not kind.startswith("mx"):
+        return data
+    scales = tensor(f"scale{name}", scale_type, scale_layout)
+    return cmd.add(BlockScale(data, scales, (1, block) if name == "A" else (block, 1)))
+
+
+def gemm(a="bf16", b=None, orders="TN", out="fp32", out_order="T", of_a=None, of_b=None, **both):
+    cmd = Command()
+    product = operand(cmd, "A", a, orders[0], **both, **of_a or {}) @ operand(
+        cmd, "B", b or a, orders[1], **both, **of_b or {}
+    )
+    cmd.add(T_Store_Tiled(product, cmd.add(Tensor("D", out, out_order, cmd.values[product].batched))))
+    return cmd
+
+
+def as_prepared(target, kind, k):
+    table = targets.target(target)
+    layout = prepared.data_layout(table, data_type(kind.removeprefix("mx")), k)
+    return {"layout": layout.T, "scale_layout": prepared.scale_layout(table).T}

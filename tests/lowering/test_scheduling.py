@@ -1,0 +1,72 @@
+"""However tiles and K are dealt to workgroups, the result is the same."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import roller
+from roller.testing import check
+from tests.graph import graphs
+from tests.lowering.gemms import gemm
+
+pytestmark = pytest.mark.targets("gfx950", "sm_90a")
+SMALL = {"mac_m": 64, "mac_n": 64}
+
+
+def emulation(target, order):
+    return {"emulate": order} if target.startswith("gfx") else {}
+
+
+@pytest.mark.parametrize("mode", ["standard", "two_tile", "two_tile_dp_first"])
+@pytest.mark.parametrize(("workgroups", "order"), [(4, "shuffled"), (13, "serial")])
+def test_stream_k(target, mode, workgroups, order):
+    options = {"stream_k": mode, "num_wgs": workgroups, **SMALL, **emulation(target, order)}
+    program = check(graphs.gemm(), target, sizes=(130, 190, 330), **options).program
+    check(program, sizes=(130, 190, 330), seed=1)  # the counters were left zero
+
+
+@pytest.mark.parametrize("kind", ["fp16", "mxfp4", "fp8"])
+@pytest.mark.parametrize("splits", [3, 8])
+def test_split_k(target, kind, splits):
+    check(gemm(kind, out="bf16"), target, sizes=(70, 130, 640), split_k=splits, **emulation(target, "shuffled"))
+
+
+@pytest.mark.parametrize("workgroups", [1, 3, 7, 200])
+def test_one_tile_and_a_long_k(target, workgroups):
+    a = np.ones((64, 8200), np.float16)
+    d = roller.matmul(a, a.T, target=target, stream_k="standard", num_wgs=workgroups, mac_k=64, **SMALL)
+    np.testing.assert_array_equal(d, np.full((64, 64), 8200))
+
+
+@pytest.mark.parametrize("stages", [1, 2, 3])
+@pytest.mark.parametrize(("a", "b"), [("bf16", "bf16"), ("bf16", "mxfp4"), ("mxfp4", "mxfp4")])
+def test_persistent_workgroups_reuse_the_ring(target, stages, a, b):
+    check(gemm(a, b, out="bf16"), target, sizes=(200, 264, 640), persistent=True, num_wgs=2, stages=stages)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_bands_with_a_short_last_one(target, dim):
+    check(gemm(), target, sizes=(330, 270, 64), workgroup_mapping_dim=dim, workgroup_mapping_value=4, **SMALL)
+
+
+@pytest.mark.targets("sm_90a")
+@pytest.mark.parametrize(("a", "b"), [("bf16", "bf16"), ("fp8", "fp8"), ("bf16", "mxfp4"), ("mxfp4", "mxfp4")])
+@pytest.mark.parametrize("more", [{}, {"stream_k": "two_tile", "num_wgs": 6}])
+def test_clusters_of_large_tiles(target, a, b, more):
+    swapped = b.startswith("mx")
+    tile = {"mac_m": 256, "mac_n": 128, "workgroup_cluster_size_y": 2}
+    tile = tile if swapped else {"mac_m": 128, "mac_n": 256, "workgroup_cluster_size_x": 2}
+    check(gemm(a, b, out="bf16"), target, sizes=(777, 840, 1024), **tile, **more)
+
+
+def test_a_row_does_not_depend_on_its_batch(target):
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((300, 2048)).astype(ml_dtypes.bfloat16)
+    b, scales = roller.quantize(rng.standard_normal((2048, 128), np.float32), "fp4", axis=0)
+    found = set()
+    for count in (1, 3, 65, 300):
+        batch = rows[:count].copy()
+        batch[-1] = batch[0]
+        d = roller.matmul(batch, b, None, scales, target=target, batch_invariant=True)
+        found |= {d[0].tobytes(), d[-1].tobytes()}
+    assert len(found) == 1
