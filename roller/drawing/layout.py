@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from roller.drawing.picture import FAINT, Picture, cell, grid, new_graph, side_by_side, tint
+from roller.drawing.picture import FAINT, Picture, cell, grid, new_graph, tables, tint
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout, integers
 
@@ -56,5 +56,5 @@ def draw_layout(layout: Layout, shape: Sequence[int] | None = None, dtype: objec
     )
     note = f"{rows} × {cols} values of {layout.dtype}. Elements of one colour lie next to each other in memory."
     graph = new_graph(str(layout), note)
-    side_by_side(graph, matrix, memory)
+    tables(graph, [matrix, memory])
     return Picture(graph)

@@ -22,7 +22,7 @@ COLOURS = {
     "compute": ("#ffffff", "#7b8794"),
     "control": ("#e4e7eb", "#7b8794"),
 }
-ADDED, REMOVED = "#15803d", "#dc2626"
+ADDED, CHANGED, REMOVED = "#15803d", "#d97706", "#dc2626"
 FORMATS = (".svg", ".png", ".dot", ".html")
 
 
@@ -79,19 +79,27 @@ def new_graph(title: str = "", *notes: str, **attributes: Any) -> Any:
     graph.graph_attr.update(
         {"fontname": FONT, "fontcolor": INK, "pad": 0.15, "nodesep": 0.3, "ranksep": 0.3} | attributes
     )
+    graph.graph_attr.update(labelloc="t", labeljust="l")
     graph.node_attr.update(fontname=FONT, fontcolor=INK, fontsize=12, shape="box", style="rounded,filled")
     graph.node_attr.update(margin="0.08,0.03", height=0.3, width=0.4)
     graph.edge_attr.update(fontname=FONT, fontsize=10, color="#7b8794", arrowsize=0.7)
     if title:
-        heading = label(f"<b>{escape(title, 160)}</b>", *(small(note, most=200) for note in notes), " ", align="left")
-        graph.graph_attr.update(label=heading, labelloc="t", labeljust="l")
+        set_title(graph, title, *(small(note, most=200) for note in notes))
     return graph
 
 
-def side_by_side(graph: Any, *labels: str) -> None:
-    """Adds tables in one row, with their tops level."""
-    cells = '<td width="20"></td>'.join(f'<td valign="top">{text[1:-1]}</td>' for text in labels)
-    graph.add_node("tables", shape="plain", style="", label=f'<<table border="0"><tr>{cells}</tr></table>>')
+def set_title(graph: Any, title: str, *lines: str) -> None:
+    heading = label(f"<b>{escape(title, 160)}</b>", *lines, " ", align="left")
+    graph.graph_attr.update(label=heading)
+
+
+def tables(graph: Any, *rows: list[str]) -> None:
+    """Adds rows of `grid`s, aligned at the top and the left."""
+    gap, lines = '<td width="20"></td>', []
+    for row in rows:
+        cells = gap.join(f'<td valign="top">{text[1:-1]}</td>' for text in row)
+        lines.append(f'<table border="0" cellpadding="2" align="left"><tr>{cells}</tr></table>')
+    graph.add_node("tables", shape="plain", style="", label=label(*lines or [" "], align="left"))
 
 
 class Picture:

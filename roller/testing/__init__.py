@@ -12,6 +12,12 @@ if TYPE_CHECKING:
     from roller.testing.probe import check_scales as check_scales
     from roller.testing.probe import scale_probe as scale_probe
     from roller.testing.random_graphs import random_command as random_command
+    from roller.testing.structure import assert_feeds as assert_feeds
+    from roller.testing.structure import assert_fused as assert_fused
+    from roller.testing.structure import assert_no_bank_conflicts as assert_no_bank_conflicts
+    from roller.testing.structure import assert_no_spills as assert_no_spills
+    from roller.testing.structure import assert_uses as assert_uses
+    from roller.testing.structure import instructions as instructions
 
 # Loaded on first use, because pytest imports this package, for its plugin, in every project.
 _MODULES = {
@@ -21,6 +27,14 @@ _MODULES = {
     "compare": ["assert_close", "assert_product_close"],
     "inputs": ["make_inputs"],
     "random_graphs": ["random_command"],
+    "structure": [
+        "assert_feeds",
+        "assert_fused",
+        "assert_no_bank_conflicts",
+        "assert_no_spills",
+        "assert_uses",
+        "instructions",
+    ],
 }
 __all__ = [name for names in _MODULES.values() for name in names]
 

@@ -143,7 +143,5 @@ class _Run:
             if len(np.unique(given)) > 1:
                 equal = {**self.values, name: np.full(given.shape, given.flat[0])}
                 if not _Run(self.program, equal, self.shapes, self.prepare).faults:
-                    found.append(
-                        f"the scales in {name} are read from wrong places: with all equal, the result is right"
-                    )
+                    found.append(f"the scales in {name} are read from wrong places: with all equal, it is right")
         return found

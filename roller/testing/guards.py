@@ -12,11 +12,11 @@ from roller.ops.layout import Layout
 from roller.ops.shapes import Shape
 from roller.ops.types import DataType
 from roller.program import Program
-from roller.runtime.emulated import POISON
 from roller.runtime.gpu import Gpu
 from roller.runtime.launcher import Launcher
 
 GUARD_BYTES = 4096
+POISON = 0xFF  # NaN in most types
 
 
 def _data_bits(shape: Shape, dtype: DataType, layout: Layout) -> NDArray[np.uint8]:
