@@ -71,7 +71,7 @@ def main() -> None:
         f"{count} linear layers now hold MX {options.weights}, on {'the GPU' if device == 'cuda' else 'the emulator'}"
     )
     for way, error in logit_errors(model, twin, tokens).items():
-        print(f"{way:9} logits differ from the dequantised model's by {error:.2%}")
+        print(f"{way:9} logits differ from the dequantised model's by {error:.1e} of their norm")
     if device == "cuda":
         print(tokenizer.decode(model.generate(tokens, max_new_tokens=30, do_sample=False)[0]))
 

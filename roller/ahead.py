@@ -1,6 +1,5 @@
 """Kernels compiled ahead of time: code objects, and a manifest that tells any host how to launch them."""
 
-import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,22 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 
+def _name(tensor: str) -> str:
+    """A temporary's name starts with NUL, which would end it in C."""
+    return tensor.replace("\0", "temporary:")
+
+
 def _argument(argument: Argument) -> tuple[dict[str, Any], int]:
     """Its description and its alignment."""
     match argument:
         case Pointer(tensor):
-            return {"kind": "pointer", "size": 8, "tensor": tensor}, 8
+            return {"kind": "pointer", "size": 8, "tensor": _name(tensor)}, 8
         case ScalarBits(name):
             return {"kind": "scalar", "size": 4, "scalar": name}, 4
         case Integer(value, bits):
             return {"kind": "integer", "size": bits // 8, "value": value}, bits // 8
         case TensorMap():
-            return {"kind": "tensor_map", "size": 128, **dataclasses.asdict(argument)}, 64
+            return {"kind": "tensor_map", "size": 128, **vars(argument), "tensor": _name(argument.tensor)}, 64
 
 
 def _launch(launch: Launch, code_object: str) -> dict[str, Any]:
@@ -58,7 +62,7 @@ def manifest(program: Program) -> dict[str, Any]:
         "parameters": program.parameters,
         "tensors": tensors,
         "scalars": {name: cmd.dtype(name).name for name in cmd.scalars},
-        "temporaries": [vars(temporary) for temporary in schedule.temporaries],
+        "temporaries": [vars(each) | {"name": _name(each.name)} for each in schedule.temporaries],
         "launches": [_launch(each, f"{index}_{each.symbol}.{suffix}") for index, each in enumerate(schedule.launches)],
     }
 

@@ -23,6 +23,7 @@ from roller.ops import (
     where,
 )
 from roller.ops.errors import RollerError, unknown
+from roller.ops.layout import Layout
 from roller.ops.tags import Tag
 from roller.ops.types import BF8, BF8_FNUZ, E8M0, FP8, FP8_FNUZ, FP32, DataType, data_type
 
@@ -207,12 +208,17 @@ class GEMMProblem:
         values |= {"reluAlpha": self.relu_alpha} if self.epilogue == "LeakyReLU" else {}
         return values if self.sr_cvt_seed is None else values | {"seed": self.sr_cvt_seed}
 
-    def command(self) -> Command:
-        """Its inputs are A, B, C, alpha and beta, and scaleA and scaleB if scaled. Its output is D."""
+    def command(self, *, lean: bool = False, stored: Mapping[str, Layout] | None = None) -> Command:
+        """Its inputs are A, B, C, alpha and beta, and scaleA and scaleB if scaled. Its output is D.
+
+        `lean` leaves out an alpha of 1, and C with a beta of 0. `stored` gives inputs other layouts, by name.
+        """
         cmd = Command()
-        product = cmd.add(T_Mul(self._operand(cmd, "a"), self._operand(cmd, "b"), self.type_acc))
-        c = cmd.add(Tensor("C", self._on_arch(self.type_c), self.trans_d))
-        d = cmd.add(Scalar("alpha", FP32)) * product + cmd.add(Scalar("beta", FP32)) * c
+        d = cmd.add(T_Mul(self._operand(cmd, "a", stored or {}), self._operand(cmd, "b", stored or {}), self.type_acc))
+        if self.alpha != 1 or not lean:
+            d = cmd.add(Scalar("alpha", FP32)) * d
+        if self.beta or not lean:
+            d = d + cmd.add(Scalar("beta", FP32)) * cmd.add(Tensor("C", self._on_arch(self.type_c), self.trans_d))
         if self.epilogue == "LeakyReLU":
             d = where(d > 0.0, d, cmd.add(Scalar("reluAlpha", FP32)) * d)
         if self.sr_cvt_seed is not None:
@@ -240,13 +246,15 @@ class GEMMProblem:
         """rocRoller's FP8 and BF8 are the fnuz types on gfx942."""
         return {FP8: FP8_FNUZ, BF8: BF8_FNUZ}.get(dtype, dtype) if self.arch == "gfx942" else dtype
 
-    def _operand(self, cmd: Command, side: str) -> Tag:
+    def _operand(self, cmd: Command, side: str, stored: Mapping[str, Layout]) -> Tag:
         def own(field: str) -> Any:
             return getattr(self, field.replace("?", side))
 
         name, order, is_a = side.upper(), own("trans_?"), side == "a"
         data = cmd.add(Tensor(name, self._on_arch(own("type_?")), order))
-        if own("pretile_?"):
+        if name in stored:
+            data = cmd.add(SubTileTranspose(data, stored[name]))
+        elif own("pretile_?"):
             data = cmd.add(SubTileTranspose(data, own("pretile_?"), is_a))
         if own("scale_?_mode") != "Separate":
             if own("scale_pretile_?") or own("scale_shuffle_tile_?"):
@@ -255,7 +263,9 @@ class GEMMProblem:
                 return data
             return cmd.add(BlockScale(data, cmd.add(Scalar(f"scale{name}", own("scale_type_?")))))
         scales = cmd.add(Tensor(f"scale{name}", own("scale_type_?"), order))
-        if self.scale_skip_permlane == "PreSwizzleScaleGFX950":  # one layout, which holds its own tiles and shuffle
+        if f"scale{name}" in stored:
+            scales = cmd.add(SubTileTranspose(scales, stored[f"scale{name}"]))
+        elif self.scale_skip_permlane == "PreSwizzleScaleGFX950":  # one layout, which holds its own tiles and shuffle
             scales = cmd.add(SubTileTranspose(scales, layouts.gfx950_scales()))
         else:
             if own("scale_pretile_?"):

@@ -11,7 +11,7 @@ from roller import cache, tuned
 from roller.lowering import compiler, llvm_process, targets
 from roller.lowering.parameters import Parameters
 from roller.lowering.variant import Binary, Call, Schedule
-from roller.ops import Command, Scratch
+from roller.ops import Command, Scratch, T_Mul
 from roller.ops.errors import RollerError
 from roller.runtime import devices, emulated, staging, timing
 from roller.runtime.binding import Binding, Interface
@@ -304,7 +304,11 @@ def compile(
     name = target or (devices.EMULATED_BY_DEFAULT if emulate else devices.default_target())
     program = Program(cmd, name, Parameters.of(**parameters), sizes, emulate)
     if sizes is not None:
-        program.variant_for(program.described_call)
-    else:
-        program.specialise(program.described_call)  # refuses parameters that cannot work
+        program.variant = program.variant_for(program.described_call)
+    elif parameters or any(isinstance(op, T_Mul) and op.settings for op in cmd.operations):
+        try:
+            call = program.described_call
+        except RollerError:
+            return program  # the graph has sizes of its own, which only a call will tell
+        program.specialise(call)  # refuses parameters that cannot work
     return program

@@ -12,7 +12,6 @@ from roller.matmul import ARGUMENT_NAMES, matmul, program_for
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
 from roller.ops.types import data_type
-from roller.runtime import devices
 from roller.runtime.plan import Plan, remember, sign
 
 FORMAT_VERSION = 1
@@ -181,9 +180,10 @@ class MXLinear(torch.nn.Module):
         from roller.prepare import prepare
 
         elements, scales = quantize(linear.weight.detach(), dtype, 1, **quantization)
-        weight, scales = prepare(elements.T, scales.T, target or devices.default_target())
+        weight, prepared_scales = prepare(elements.T, scales.T, target)
+        assert prepared_scales is not None
         bias = None if linear.bias is None else linear.bias.detach().clone()
-        return cls(weight, scales, bias, activations).to(linear.weight.device)
+        return cls(weight, prepared_scales, bias, activations).to(linear.weight.device)
 
     def packed(self) -> tuple[Packed, Packed]:
         """The weights and their scales."""

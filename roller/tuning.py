@@ -85,6 +85,7 @@ def _one_change(chosen: Settings) -> Iterable[Settings]:
         "workgroup_cluster_size_x": (1, 2),
         "workgroup_cluster_size_y": (1, 2),
     }
+    chosen = {"split_k": 1, "stream_k": "none", "workgroup_cluster_size_x": 1, "workgroup_cluster_size_y": 1} | chosen
     return ({name: value} for name, values in choices.items() for value in values if value != chosen.get(name))
 
 

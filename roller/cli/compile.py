@@ -20,8 +20,9 @@ def compile_command(
     case: options.Case = None,
     command_file: options.CommandFile = None,
     pre_swizzle: options.PreSwizzle = False,
+    prepared: options.Prepared = False,
 ) -> None:
-    """Compile with no GPU, to code objects and a manifest of their launches.
+    """Write code objects and a launch manifest, with no GPU.
 
     Any field of GEMMProblem and any kernel parameter is an option too: --type-d bf16 --mac-m 128.
     """

@@ -72,6 +72,7 @@ def gemm(
     target: options.Target = None,
     case: options.Case = None,
     pre_swizzle: options.PreSwizzle = False,
+    prepared: options.Prepared = False,
     seed: Annotated[int, typer.Option(min=0, help="Of the random inputs.")] = 0,
     bench: Annotated[bool, typer.Option("--bench", help="Also time it, on a real GPU.")] = False,
     emulate: Annotated[bool, typer.Option("--emulate", help="Use the emulator even if there is such a GPU.")] = False,

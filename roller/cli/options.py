@@ -21,6 +21,7 @@ Target = Annotated[str | None, typer.Option(help="Such as gfx950 or sm_90a. Defa
 Case = Annotated[Path | None, typer.Option(help="A JSON object with rocRoller's fields. Options override them.")]
 CommandFile = Annotated[Path | None, typer.Option("--command", help="A Command as JSON, in place of a GEMM.")]
 PreSwizzle = Annotated[bool, typer.Option("--pre-swizzle", help="Store B pre-tiled and its scales pre-swizzled.")]
+Prepared = Annotated[bool, typer.Option("--prepared", help="Store B and its scales as roller.prepare does.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 _MX_TYPES = ("fp8", "bf8", "fp6", "bf6", "fp4")
@@ -83,13 +84,23 @@ def read_problem(case: Path | None, pre_swizzle: bool, written: dict[str, Any]) 
             fields[f"type_{side}"] = name
             fields.setdefault(f"scale_{side}_mode", "Separate" if data_type(name).name in _MX_TYPES else "None")
         fields.setdefault("type_c", fields.get("type_d"))
-        fields.setdefault("not_set_c", not GEMMProblem(beta=fields["beta"]).beta)
     problem = GEMMProblem(**fields)
     if pre_swizzle:
         bits = problem.type_b.bits
         fields.setdefault("pretile_b", (32 if bits == 6 else 128 // bits, 16))
         fields.setdefault("scale_shuffle_tile_b", (32, 8, 4) if problem.scale_b_mode == "Separate" else ())
     return GEMMProblem(**fields)
+
+
+def _prepared_layouts(problem: "GEMMProblem") -> dict[str, Any]:
+    from roller.lowering import prepared, targets
+    from roller.ops.errors import RollerError
+    from roller.runtime import default_target
+
+    if problem.trans_b != "N" or problem.pretile_b or problem.scale_pretile_b or problem.scale_shuffle_tile_b:
+        raise RollerError("--prepared gives B its layout: leave out --pre-swizzle, B's tiles, and a trans_b of T")
+    table = targets.target(problem.arch or default_target())
+    return {"B": prepared.data_layout(table, problem.type_b, problem.k).T, "scaleB": prepared.scale_layout(table).T}
 
 
 @dataclass(frozen=True)
@@ -115,15 +126,17 @@ def read_work(context: typer.Context) -> Work:
     options, further = context.params, further_options(context.args)
     case, command_file = options["case"], options.get("command_file")
     if command_file:
-        if case or options["type_a"] or options["type_b"] or options["pre_swizzle"]:
-            raise RollerError("--command gives the whole graph: leave out --case, --type-a, --type-b and --pre-swizzle")
+        if case or options["type_a"] or options["type_b"] or options["pre_swizzle"] or options.get("prepared"):
+            raise RollerError("--command gives the whole graph: leave out --case and the options for types and layouts")
         sizes = {name.upper(): options[name] for name in "mnk" if options[name] is not None}
         parameters = {name: read_value(value) for name, value in further.items()}
         return Work(Command.from_json(read_file(Path(command_file))), options["target"], sizes, parameters, {})
     written = {name: options[name] for name in ("m", "n", "k", "type_a", "type_b", "target")}
     written = {name: value for name, value in written.items() if value is not None} | further
     problem = read_problem(Path(case) if case else None, options["pre_swizzle"], written)
+    stored = _prepared_layouts(problem) if options.get("prepared") else None
     # Only rocRoller's own cases mean the fnuz types by FP8 and BF8 on gfx942.
-    command = (problem if case else replace(problem, arch=None)).command()
-    inputs = problem.scalars() | ({"C": None} if problem.not_set_c else {})
+    command = (problem if case else replace(problem, arch=None)).command(lean=not case, stored=stored)
+    inputs: dict[str, Any] = {name: value for name, value in problem.scalars().items() if name in command.scalars}
+    inputs |= {"C": None} if problem.not_set_c else {}
     return Work(command, problem.arch, problem.sizes, problem.parameters(), inputs, problem)

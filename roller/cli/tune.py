@@ -22,11 +22,12 @@ def tune(
     case: options.Case = None,
     command_file: options.CommandFile = None,
     pre_swizzle: options.PreSwizzle = False,
+    prepared: options.Prepared = False,
     vary: Annotated[list[str] | None, typer.Option(help="Values to try, as mac_m=64,128. Repeat it for more.")] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes that compile. Default: one a core.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Search the kernel parameters, check each candidate, and remember the fastest.
+    """Find the fastest right parameters, and remember them.
 
     Kernel parameters given as options, such as --mac-k 128, stay fixed.
     """

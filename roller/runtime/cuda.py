@@ -96,7 +96,7 @@ class EncodedTensorMap:
         self.address = 0
         self._map, self._new_address = ctypes.c_void_p(self.location), ctypes.c_void_p()
         self._replace = functools.partial(gpu.c_function("TensorMapReplaceAddress"), self._map, self._new_address)
-        extents, strides = self._description.extents, (description.element_bytes, *self._description.strides)
+        extents, strides = self._description.extents, [self._description.element_bytes, *self._description.strides]
         self._is_empty = 0 in extents
         # Drivers up to CUDA 13.1 set a bit that can fault on a small tensor; CUTLASS and Triton clear it too.
         last_byte = sum((extent - 1) * stride for extent, stride in zip(extents, strides, strict=True))

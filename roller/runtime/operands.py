@@ -148,7 +148,8 @@ def _strided_on_host(declared: Declaration, array: NDArray[Any]) -> Operand:
         raise RollerError(f"{declared.tensor.name} has strides of {array.strides} bytes, which cut its items")
     view = View(array.shape, tuple(stride // array.itemsize for stride in array.strides), array.dtype.name, None)
     operand = _strided(declared, view, array.ctypes.data)
-    items = np.lib.stride_tricks.as_strided(array, (operand.footprint.span // array.itemsize,), (array.itemsize,))
+    bits = array.view(f"u{array.itemsize}")  # as_strided cannot name all of ml_dtypes' types
+    items = np.lib.stride_tricks.as_strided(bits, (operand.footprint.span // array.itemsize,), (array.itemsize,))
     return replace(operand, memory=items.view(np.uint8))
 
 

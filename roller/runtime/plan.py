@@ -53,7 +53,7 @@ def sign(values: Iterable[Any], key: list[Any]) -> list[Any] | None:
         elif not place_of(value):
             return None
         elif kind in torch_types:  # met for the first time just now
-            (word,) = sign((value,), key) or ()
+            word = (sign((value,), key) or [0])[0]
         else:
             view, word = library_of(value).locate(value)
             key += (kind, view, word & 15)

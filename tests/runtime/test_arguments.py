@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import roller
 from roller import RollerError
 from roller.lowering.variant import Storage
+from roller.ops.types import ELEMENT_TYPES
 from roller.runtime.operands import Footprint
 from roller.testing import make_inputs
 from tests.graph.graphs import gemm, mx_gemm
@@ -41,6 +42,14 @@ def test_slices_are_used_in_place_with_their_pitch_and_alignment(plain, argument
 def test_host_arrays_may_have_any_strides(plain, arguments, disguise):
     operand = plain.check(arguments | {"A": disguise(arguments["A"])}).operands["A"]
     assert operand.memory.tobytes() == arguments["A"].tobytes()
+
+
+@pytest.mark.parametrize("dtype", ELEMENT_TYPES, ids=str)
+def test_every_type_binds_from_a_strided_array(dtype):
+    program = roller.compile(gemm(dtype), "gfx950", emulate=True)
+    inputs = make_inputs(program.command, SIZES)
+    operand = program.check(inputs | {"A": inputs["A"].repeat(2, 1)[:, ::2]}).operands["A"]
+    assert operand.memory.tobytes() == roller.preSwizzle(inputs["A"], "plain").data.tobytes()
 
 
 @pytest.mark.parametrize(

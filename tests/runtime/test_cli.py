@@ -31,7 +31,7 @@ def roller(capsys):
 def test_gemm_says_where_it_ran(roller):
     status, out, _ = roller("gemm", *SMALL, "--pre-swizzle", "--emulate")
     assert status == 0
-    assert all(words in out for words in ("gfx950 (emulated)", "v_mfma_scale", "swizzled", "passed"))
+    assert all(words in out for words in ("gfx950 (emulated)", "mfma.scale", "swizzled", "passed"))
 
 
 def test_a_wrong_result_fails(roller, monkeypatch):

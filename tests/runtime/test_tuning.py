@@ -1,9 +1,11 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 import roller
-from roller import RollerError, tuning
+from roller import RollerError, tuned, tuning
+from roller.matmul import program_for
 from tests.graph.graphs import gemm
 
 SIZES = {"M": 40, "N": 64, "K": 64}
@@ -31,6 +33,17 @@ def test_the_winner_serves_later_programs_of_like_sizes():
     assert later.parameters["mac_m"] == 64
     later.uses_tuning = False
     assert later.specialise(later.described_call) != found.program.specialise(later.described_call)
+
+
+def test_matmul_uses_the_winner_of_an_equal_graph():
+    problem = roller.GEMMProblem(type_a="fp16", type_b="fp16", trans_a="T", trans_b="N", trans_d="T", alpha=1, beta=0)
+    program = roller.compile(problem.command(lean=True), "gfx950", sizes=SIZES)
+    tuned.remember(
+        program.command, "gfx950", program.given_parameters, program.described_call, {"mac_k": 32, "stages": 1}
+    )
+    a, b = np.ones((40, 64), np.float16), np.ones((64, 64), np.float16).T
+    chosen = program_for((a, b, *[None] * 6), None, "gfx950", None, {}).variant_of(A=a, B=b).main.parameters
+    assert (chosen["mac_k"], chosen["stages"]) == (32, 1) != (program.parameters["mac_k"], program.parameters["stages"])
 
 
 def test_a_wrong_candidate_is_never_measured(monkeypatch):
