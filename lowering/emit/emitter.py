@@ -14,6 +14,7 @@ from roller.lowering.emit.indices import width
 from roller.lowering.emit.machine import Machine
 from roller.lowering.job import Argument, Constant
 from roller.lowering.kernel_graph import KernelGraph
+from roller.lowering.lane_packing import LanePacking
 from roller.lowering.variant import ScalarBits
 from roller.ops.expr import Index
 from roller.ops.types import FP32
@@ -123,7 +124,11 @@ class Emitter:
         when = code.compare("ne", code_of(code, self.get(copy.when, copy.elements)[0], 8), 0) if copy.when else TRUE
         size_bytes = max(length, dtype.group) * dtype.bits // 8
         if register is copy.source:
-            words = pack(code, self.get(register, copy.elements), dtype.bits)
+            pieces = self.get(register, copy.elements)
+            if isinstance(copy.instruction, LanePacking):
+                words = [self._collected(copy.instruction, pieces, dtype.bits)]
+            else:
+                words = pack(code, pieces, dtype.bits)
             if isinstance(copy.instruction, LaneExchange):
                 machine.exchange(copy, words)
             else:
@@ -138,6 +143,14 @@ class Emitter:
         if length < dtype.group:  # one value out of the bytes of its group
             words = [code.op("lshr", words[0], self.indices.value(view.offset % dtype.group * dtype.bits, I32))]
         self._unpack((register, copy.elements), words)
+
+    def _collected(self, packing: LanePacking, pieces: Sequence[Piece], bits: int) -> Value:
+        code, word = self.code, integer(0)
+        for piece, place in zip(pieces, packing.places, strict=True):
+            word = code.op("or", word, code.op("shl", code_of(code, piece, bits), place * bits))
+        for partner, place in packing.partners:
+            word = code.op("or", word, code.op("shl", self.machine.from_partner(word, partner), place * bits))
+        return word
 
     def compute(self, node: control.Compute) -> None:
         if node.op == "zero":

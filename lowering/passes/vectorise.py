@@ -6,7 +6,7 @@ from roller.lowering.control import Combine, Compute, Copy, Multiply, Node, Regi
 from roller.lowering.copies import LaneExchange, at_zero, per_lane
 from roller.lowering.fragments import Digits, count, elements, leading, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
-from roller.ops.errors import RollerError
+from roller.lowering.lane_packing import packed_across_lanes
 from roller.ops.expr import Index, variables
 
 _RUN = 8  # elements that one Compute takes: enough for any packed idiom
@@ -64,11 +64,7 @@ def _plan(kernel: KernelGraph, copy: Copy) -> tuple[Copy, Digits]:
             if plan := exchange.vectorise(copy, fragment):
                 return plan
     if isinstance(copy.source, Register) and count(run) < copy.source.dtype.group:
-        tensor = getattr(copy.views[0].memory, "name", "")
-        raise RollerError(
-            f"cannot store {copy.source.dtype} to {tensor!r}: its layout must keep {copy.source.dtype.group} "
-            "neighbouring values of one row or column together in whole bytes"
-        )
+        return packed_across_lanes(kernel, copy)
     return copy, run
 
 

@@ -101,3 +101,9 @@ def test_odd_tiles_are_right_or_refused(target, tile):
         check(gemm("fp16"), target, sizes=(64, 48, 192), mac_n=tile)
     except roller.RollerError as refusal:
         assert target != "sm_90a" and "mac_n" in str(refusal)
+
+
+@pytest.mark.parametrize("out", ["fp4", "fp6"])
+@pytest.mark.parametrize("swapped", [False, True])
+def test_packed_outputs_whichever_lanes_hold_them(target, out, swapped):
+    check(gemm(out=out), target, sizes=(37, 45, 32), swap_operands=swapped)
