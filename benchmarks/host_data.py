@@ -48,13 +48,18 @@ ROW_BYTES = 8192
 ELEMENT_TYPES = ("fp4", "fp6", "bf6", "fp8", "bf8")
 
 
+def clock():
+    """On one core, CPU time: other programs on the machine then do not count."""
+    return time.process_time() if len(os.sched_getaffinity(0)) == 1 else time.perf_counter()
+
+
 def best_ms(*calls, repeats=7):
     """The best time of each call. They take turns, so that a busy moment hurts them alike."""
     times = np.empty((repeats, len(calls)))
     for repeat, i in np.ndindex(times.shape):
-        start = time.perf_counter()
+        start = clock()
         calls[i]()
-        times[repeat, i] = time.perf_counter() - start
+        times[repeat, i] = clock() - start
     return times.min(axis=0) * 1e3
 
 

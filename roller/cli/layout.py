@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from roller.ops.errors import RollerError
-
 if TYPE_CHECKING:
     from roller.data.files import Checkpoint, Description
     from roller.ops.layout import Layout
@@ -37,6 +35,7 @@ def layout(
 ) -> None:
     """List the named layouts, or convert the tensors of a safetensors file from one layout to another."""
     from roller.data.files import open_checkpoint
+    from roller.ops.errors import RollerError
 
     if bool(to) != (output is not None) or (old and not to):
         raise RollerError("a conversion needs both files and a layout: roller layout SOURCE OUTPUT --to LAYOUT")
@@ -78,6 +77,7 @@ def _list_layouts() -> None:
 
 def _assign(rules: list[str], tensors: Mapping[str, "Description"]) -> dict[str, "Layout"]:
     """The layout that the rules give to each tensor that they pick."""
+    from roller.ops.errors import RollerError
     from roller.ops.layout_text import as_layout
     from roller.ops.layouts import is_for_scales
     from roller.ops.types import SCALE_TYPES
@@ -103,6 +103,8 @@ def _assign(rules: list[str], tensors: Mapping[str, "Description"]) -> dict[str,
 
 
 def _with_layouts(tensors: Mapping[str, "Description"], layouts: Mapping[str, "Layout"]) -> dict[str, "Description"]:
+    from roller.ops.errors import RollerError
+
     for name, chosen in layouts.items():
         try:
             chosen.resolve(tensors[name].dtype).check(tensors[name].shape, "it")
@@ -116,6 +118,7 @@ def _convert(checkpoint: "Checkpoint", output: Path, old_rules: list[str], new_r
     from rich.progress import DownloadColumn, Progress
 
     from roller.data import Packed, files, preSwizzle
+    from roller.ops.errors import RollerError
 
     declared = _assign(old_rules, checkpoint.tensors)
     old = _with_layouts(checkpoint.tensors, declared)

@@ -25,7 +25,7 @@ _BLOCK_BYTES = 64  # a block's side: one cache line
 _LARGEST_BLOCK_BYTES = 1 << 17
 _PIECE_BYTES = 1 << 22  # what a thread takes at a time
 _MOST_FOLDS = 4
-_BAND_BLOCKS = 8  # moved down a column before going right, so that a transpose writes long runs
+_TALL = 4  # cache lines in the height of a block that is written down its columns
 
 
 @dataclass(frozen=True)
@@ -134,10 +134,11 @@ def _block_shape(offsets: tuple[Index, Index], shape: tuple[int, int], item: int
     """A block by which both placements repeat, with sides as near to a cache line as they allow."""
     sides = []
     line = max(_BLOCK_BYTES // item, 16)
-    for name, extent in zip(("row", "col"), shape, strict=True):
+    downward = min(shape) > line and _at(offsets[1], line, 0) < _at(offsets[1], 0, line)
+    for name, extent, wanted in zip(("row", "col"), shape, (line * _TALL if downward else line, line), strict=True):
         spans = {span for offset in offsets for span in _moduli(offset, name)}
-        tried = {math.lcm(span, least) for span in {1, *spans, math.lcm(*spans)} for least in (1, 16, line)}
-        ideal = max(line, min(math.lcm(*spans), 2 * line))  # a whole tile, if it is small, has the longest runs
+        tried = {math.lcm(span, least) for span in {1, *spans, math.lcm(*spans)} for least in (1, 16, wanted)}
+        ideal = max(wanted, min(math.lcm(*spans), 2 * line))  # a whole tile, if it is small, has the longest runs
         ranked = sorted({min(side, extent) for side in (*tried, extent)}, key=lambda side: abs(math.log(side / ideal)))
         sides.append(next(s for s in ranked if all(_repeats(o, name, extent, s) for o in offsets)))
     return (sides[0], sides[1]) if math.prod(sides) * item <= _LARGEST_BLOCK_BYTES else None
@@ -164,8 +165,4 @@ def _block_move(
 def _origins(source: Side, destination: Side, rows: range, cols: range) -> Iterator[Offsets]:
     for matrices, row, col in _batches(len(source.starts), rows, cols):
         sides = [side.starts[matrices, None, None] + _at(side.offset, row, col) for side in (source, destination)]
-        origins, corner = np.stack(sides, axis=-1), sides[1][0, :2, :2]
-        if corner.shape == (2, 2) and corner[1, 0] < corner[0, 1]:  # the destination runs down the columns
-            bands = np.split(origins, range(_BAND_BLOCKS, len(row), _BAND_BLOCKS), axis=1)
-            origins = np.concatenate([band.swapaxes(1, 2).reshape(-1, 2) for band in bands])
-        yield origins.reshape(-1, 2)
+        yield np.stack(sides, axis=-1).reshape(-1, 2)

@@ -16,7 +16,8 @@ from roller.data.native import compile_function, loop, shuffle
 Offsets = NDArray[np.int64]
 _VECTOR_BYTES = 16
 _WIDEST_COPY = 64
-_BLOCKS_AHEAD = 2  # a block reads more rows at once than the hardware prefetcher follows
+_PAGE_BYTES = 4096
+_BLOCKS_AHEAD = 1  # a block reads more rows at once than the hardware prefetcher follows
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,13 @@ def block_move(sources: Offsets, destinations: Offsets) -> BlockMove:
     for width in (_VECTOR_BYTES, _VECTOR_BYTES // 2, _VECTOR_BYTES // 4, _VECTOR_BYTES // 8):
         if width > copied and (move := _shuffled(sources, destinations, width)):
             return move
-    return _in_reading_order(copied, np.arange(copied), np.stack([sources[::copied], destinations[::copied]], axis=1))
+    return _ordered(copied, np.arange(copied), np.stack([sources[::copied], destinations[::copied]], axis=1))
 
 
-def _in_reading_order(width: int, places: Offsets, bundles: Offsets) -> BlockMove:
-    return BlockMove(_compile(width, tuple(places.tolist())), bundles[np.argsort(bundles[:, 0], kind="stable")])
+def _ordered(width: int, places: Offsets, bundles: Offsets) -> BlockMove:
+    """Bundles follow the side that is spread over more pages, whose cache lines would not last until a second visit."""
+    scattered = max(np.hsplit(bundles, 2), key=lambda side: len(np.unique(side // _PAGE_BYTES)))
+    return BlockMove(_compile(width, tuple(places.tolist())), bundles[np.argsort(scattered[:, 0], kind="stable")])
 
 
 def _in_whole_vectors(ascending: Offsets, width: int) -> bool:
@@ -73,7 +76,7 @@ def _shuffled(sources: Offsets, destinations: Offsets, width: int) -> BlockMove 
         return None
     read = sources[by_source[::width]][arranged].reshape(-1, count)
     bundles = np.concatenate([read, destinations[vectors * width]], axis=1)
-    return _in_reading_order(width, places[0].ravel(), bundles)
+    return _ordered(width, places[0].ravel(), bundles)
 
 
 def _butterfly(width: int, places: tuple[int, ...]) -> tuple[list[str], list[str]]:
