@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 # The tests need no GPU build of PyTorch; name another release here if you want one.
 TORCH ?= torch==2.13.0
 
+# Tests start many processes, and each would compile all our modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-oracles test-gpu lint
 
 run: $(VENV)/.base

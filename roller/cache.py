@@ -1,8 +1,7 @@
 """Compiled kernels on disk, shared between processes.
 
 An entry is a file of plain bytes behind their SHA-256. It is renamed into place when whole, so there are no locks to
-abandon; a damaged entry is a miss. The key is the kernel's IR, which follows from graph, parameters and target, and
-the identity of the tools.
+abandon; a damaged entry is a miss. A kernel's key is its IR and the identity of the tools.
 """
 
 import contextlib
@@ -12,7 +11,7 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import platformdirs
@@ -43,6 +42,10 @@ def limit_bytes() -> int:
 
 def key(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
+
+
+def key_of_files(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _digest(name: str, payload: bytes) -> bytes:
@@ -117,7 +120,7 @@ def _remembered(name: str, make: Callable[[], bytes]) -> bytes:
 @functools.cache
 def _our_tools() -> str:
     sources = [Path(str(module.__file__)) for module in (toolchain, llvm_process, linker, assembler)]
-    return key(*(source.read_bytes() for source in (*sources, sources[0].with_name("llvm_worker.py"))))
+    return key_of_files([*sources, sources[0].with_name("llvm_worker.py")])
 
 
 def assemble(llvm_ir: str, symbol: str, processor: str, optimization: int = 2, *, eager: bool = False) -> Binary:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from roller import cache, tuned
+from roller import cache, tuned, variant_cache
 from roller.lowering import compiler, llvm_process, targets
 from roller.lowering.parameters import Parameters
 from roller.lowering.variant import Binary, Call, Schedule
@@ -64,6 +64,7 @@ class Program:
             raise RollerError(f"only AMD targets can be emulated, not {target}: leave out emulate=")
         self._stream_keyword = "" if "stream" in self.interface.names else "stream"
         self._variants: dict[compiler.Specialisation, compiler.Variant] = {}
+        self._launchable: dict[compiler.Specialisation, compiler.Variant] = {}  # which may lack their graphs
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._compiling = threading.Lock()
 
@@ -94,8 +95,8 @@ class Program:
 
     @property
     def variants(self) -> list[compiler.Variant]:
-        """Those compiled so far."""
-        return list(self._variants.values())
+        """Those used so far."""
+        return [self._lowered(specialisation) for specialisation in list(self._launchable)]
 
     @property
     def kernels(self) -> tuple[compiler.Kernel, ...]:
@@ -142,14 +143,26 @@ class Program:
         return compiler.specialise(self.command, self.target, self.given_parameters, call)
 
     def variant_for(self, call: Call) -> compiler.Variant:
-        specialisation = self.specialise(call)
-        if specialisation not in self._variants:
-            llvm_process.warm_up()
-            assemble = functools.partial(cache.assemble, eager=isinstance(self.home, Gpu))
-            with self._compiling:
-                if specialisation not in self._variants:
-                    self._variants[specialisation] = compiler.lower(self.command, specialisation, assemble=assemble)
+        return self._lowered(self.specialise(call))
+
+    def _assemble(self, llvm_ir: str, symbol: str, processor: str) -> Binary:
+        return cache.assemble(llvm_ir, symbol, processor, eager=isinstance(self.home, Gpu))
+
+    def _lowered(self, specialisation: compiler.Specialisation) -> compiler.Variant:
+        with self._compiling if specialisation not in self._variants else contextlib.nullcontext():
+            if specialisation not in self._variants:
+                llvm_process.warm_up()
+                variant = compiler.lower(self.command, specialisation, self._assemble)
+                self._variants[specialisation] = self._launchable[specialisation] = variant
         return self._variants[specialisation]
+
+    def _launchable_for(self, call: Call) -> compiler.Variant:
+        specialisation = self.specialise(call)
+        if (variant := self._launchable.get(specialisation)) is None:
+            lower = functools.partial(self._lowered, specialisation)
+            variant = variant_cache.launchable(self.command, specialisation, lower, self._assemble)
+            self._launchable[specialisation] = variant
+        return variant
 
     def variant_of(self, /, **arguments: Any) -> compiler.Variant:
         """The variant that a call with these arguments runs."""
@@ -158,7 +171,8 @@ class Program:
 
     def adopt(self, call: Call, variant: compiler.Variant) -> None:
         """Takes the variant for a call from an equal program that compiled it elsewhere."""
-        self._variants[self.specialise(call)] = variant
+        specialisation = self.specialise(call)
+        self._variants[specialisation] = self._launchable[specialisation] = variant
 
     def scratch_bytes(self, /, **arguments: Any) -> dict[str, int]:
         """How large each Scratch of the Command must be for a call with these arguments."""
@@ -191,7 +205,7 @@ class Program:
         if isinstance(device, Emulator):
             emulated.refuse_if_too_long(self.command, binding.shapes)
         call = binding.call(device.units)
-        variant = self.variant_for(call)
+        variant = self._launchable_for(call)
         schedule = variant.schedule(call)
         binding.check_scratch(Arrangement.of(schedule).sizes)
         return Job(device, [kernel.binary for kernel in variant.kernels], schedule)
@@ -304,7 +318,7 @@ def compile(
     name = target or (devices.EMULATED_BY_DEFAULT if emulate else devices.default_target())
     program = Program(cmd, name, Parameters.of(**parameters), sizes, emulate)
     if sizes is not None:
-        program.variant = program.variant_for(program.described_call)
+        program._launchable_for(program.described_call)
     elif parameters or any(isinstance(op, T_Mul) and op.settings for op in cmd.operations):
         try:
             call = program.described_call

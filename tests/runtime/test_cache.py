@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+import roller
 from roller import cache
-from roller.lowering import toolchain
+from roller.lowering import compiler, toolchain
+from tests.graph.graphs import gemm
 from tests.runtime.test_toolchain import AMD
 
 
@@ -76,6 +78,23 @@ def test_the_least_recently_used_go_first(folder, monkeypatch):
     assert not cache.read("1")
 
 
+@pytest.mark.parametrize("processor", ["gfx950", "sm_90a"])
+def test_a_later_program_launches_the_same_without_lowering(processor, monkeypatch):
+    def launches(m, **parameters):
+        program = roller.compile(gemm(), processor, **parameters)
+        call = program.interface.dense_call(program.command.example_shapes({"M": m, "N": 64, "K": 512}), 0)
+        variant = program._launchable_for(call)
+        return variant.schedule(call), [kernel.binary for kernel in variant.kernels]
+
+    monkeypatch.delenv("ROLLER_VERIFY", raising=False)
+    first = launches(7, split_k=2)
+    monkeypatch.setattr(compiler, "lower", lambda *_: 1 / 0)
+    assert launches(7, split_k=2) == first
+    assert launches(9, split_k=2)[1] == first[1]
+    with pytest.raises(ZeroDivisionError):
+        launches(7, split_k=4)
+
+
 # The builders are forks, so that eight of them cost one import.
 RACE = """
 import os, signal, sys, numpy as np, roller
@@ -104,7 +123,7 @@ race(2)
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_eight_processes_fill_one_cache_and_one_is_killed(folder):
-    environment = os.environ | {"ROLLER_EMULATE": "1"}
+    environment = os.environ | {"ROLLER_EMULATE": "1", "ROLLER_VERIFY": ""}
     done = subprocess.run([sys.executable, "-c", RACE], env=environment, capture_output=True, text=True, timeout=200)
     assert done.stdout == f"{-signal.SIGKILL} 0 0 0 0 0 0 0\n0 0\n", done.stderr
     assert all(cache.read(path.name) for path in folder.glob("*.listing"))

@@ -38,12 +38,13 @@ def test_the_winner_serves_later_programs_of_like_sizes():
 def test_matmul_uses_the_winner_of_an_equal_graph():
     problem = roller.GEMMProblem(type_a="fp16", type_b="fp16", trans_a="T", trans_b="N", trans_d="T", alpha=1, beta=0)
     program = roller.compile(problem.command(lean=True), "gfx950", sizes=SIZES)
+    default = program.parameters
     tuned.remember(
         program.command, "gfx950", program.given_parameters, program.described_call, {"mac_k": 32, "stages": 1}
     )
     a, b = np.ones((40, 64), np.float16), np.ones((64, 64), np.float16).T
     chosen = program_for((a, b, *[None] * 6), None, "gfx950", None, {}).variant_of(A=a, B=b).main.parameters
-    assert (chosen["mac_k"], chosen["stages"]) == (32, 1) != (program.parameters["mac_k"], program.parameters["stages"])
+    assert (chosen["mac_k"], chosen["stages"]) == (32, 1) != (default["mac_k"], default["stages"])
 
 
 def test_a_wrong_candidate_is_never_measured(monkeypatch):
