@@ -288,6 +288,7 @@ class Barrier(Node):
     threads: int = 0
     pending: int | None = None  # first waits until at most so many of this thread's asynchronous copies are under way
     publishes: bool = False  # asynchronous units will read what was written before it
+    priority: int | None = None  # of this wave from here on, against the others that share its matrix unit
 
 
 @dataclass(frozen=True)

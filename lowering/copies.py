@@ -1,19 +1,19 @@
 """Copy instructions, as patterns over a Copy's source and destination. Per-lane accesses fit where none does."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import permutations
+from dataclasses import dataclass, replace
+from itertools import islice, permutations
 from math import gcd
 from typing import Any
 
 from roller.lowering.control import Copy, Register, View
-from roller.lowering.fragments import Digits, Fragment, count, split_number, without
+from roller.lowering.fragments import Digit, Digits, Fragment, count, leading, split_number, without
 from roller.lowering.job import Memory
-from roller.ops.expr import Index, atoms, evaluate, highest, known_factor, partition, terms_of, var, variables
+from roller.ops.expr import Index, atoms, evaluate, highest, known_factor, partition, rejoined, terms_of, var, variables
 from roller.ops.types import DataType
 
 WIDEST_ACCESS = 16  # bytes
-THREAD_VARIABLES = ("lane", "wave")
+TRADE = "trade"  # followed by its partners, the op of the Compute that completes a TradedLoad
 
 
 def vector_values(dtype: DataType, size_bytes: int = WIDEST_ACCESS) -> int:
@@ -52,6 +52,11 @@ def contiguous(view: View, candidates: Digits, most: int) -> Digits:
     return run if count(run) % group == 0 and known_factor(at_zero(view, run).offset) % group == 0 else ()
 
 
+def lanes_of(view: View) -> int:
+    """The lanes of a wave, or 1 if all have the same address."""
+    return next((atom.high + 1 for atom in atoms(view.offset) if atom.text == "lane"), 1)
+
+
 def fits_buffer(view: View) -> bool:
     """Whether the part of an address that differs between lanes fits a buffer instruction's 32-bit offset."""
     assert view.memory
@@ -70,8 +75,53 @@ class CopyInstruction:
 
 
 @dataclass(frozen=True)
-class FlatAccess(CopyInstruction):
-    """Per-lane accesses with whole 64-bit addresses, where a target would otherwise use buffers."""
+class PerLane(CopyInstruction):
+    """Accesses of at most `size_bytes` that each lane makes for itself."""
+
+    flat: bool = False  # with whole 64-bit addresses, where a target would otherwise use buffers
+    size_bytes: int = WIDEST_ACCESS
+
+    @property
+    def label(self) -> str:
+        return "per lane" + " with whole addresses" * self.flat
+
+    def vectorise(self, copy: Copy, fragment: Fragment) -> tuple[Copy, Digits] | None:
+        if not isinstance(register := copy.destination, Register):
+            return None
+        run, most = per_lane(copy, register.digits), vector_values(register.dtype, self.size_bytes)
+        return (copy, leading(run, most)) if count(run) > most else None
+
+
+@dataclass(frozen=True)
+class TradedLoad(PerLane):
+    """Lanes load whole runs although they need only a part of each, and then trade the parts with one another.
+
+    For the load, digits of the register number stand in for the bits `lane_bits` of the lane's number.
+    """
+
+    lane_bits: tuple[int, ...] = ()
+    spare: Digits = ()  # the register digits that may do so, in order
+    partners: tuple[int, ...] = ()  # once vectorised: for each digit of the run, its bit of the lane's number, or 0
+
+    @property
+    def label(self) -> str:
+        return super().label + ", traded between lanes" * any(self.partners)
+
+    def vectorise(self, copy: Copy, fragment: Fragment) -> tuple[Copy, Digits] | None:
+        view, register = copy.source, copy.destination
+        assert isinstance(view, View) and isinstance(register, Register)
+        most, lane = vector_values(register.dtype, self.size_bytes), var("lane", lanes_of(view))
+        traded: dict[Digit, int] = {}
+        run = contiguous(view, register.digits, most)
+        for bit in self.lane_bits * len(self.lane_bits):
+            digit = next((d for d in self.spare if d in register.digits and d not in run), None)
+            if digit and bit not in traded.values():
+                moved = lane % bit + digit.variable * bit + lane // (2 * bit) * (2 * bit)
+                other = view.given({"lane": moved, digit.name: lane // bit % 2})
+                if digit in (longer := contiguous(other, register.digits, most)):
+                    view, run, traded[digit] = other, longer, bit
+        instruction = replace(self, partners=tuple(traded.get(digit, 0) for digit in run))
+        return Copy(view, register, copy.frame, instruction=instruction), run
 
 
 @dataclass(frozen=True)
@@ -79,6 +129,11 @@ class LoadToShared(CopyInstruction):
     """Each lane fetches `size_bytes` from its own address, and a wave's pieces land side by side."""
 
     size_bytes: int
+    checks_bounds: bool = True  # it goes through a buffer
+
+    @property
+    def label(self) -> str:
+        return f"{self.size_bytes} bytes for each lane, straight to LDS"
 
     def vectorise(self, copy: Copy, fragment: Fragment) -> tuple[Copy, Digits] | None:
         source, destination = copy.source, copy.destination
@@ -87,9 +142,9 @@ class LoadToShared(CopyInstruction):
         values = vector_values(source.memory.dtype, self.size_bytes)
         run = contiguous(source, fragment.registers, values)
         fits = count(run) == values and run == contiguous(destination, fragment.registers, values)
-        in_a_row = [(atom.text, c) for atom, c in terms_of(partition(destination.offset, ["lane"])[0])]
-        aligned = alignment(at_zero(source, run)) >= 4
-        return (copy, run) if fits and aligned and in_a_row == [("lane", values)] and fits_buffer(source) else None
+        in_a_row = rejoined(partition(destination.offset, ["lane"])[0]) == var("lane", lanes_of(destination)) * values
+        aligned = alignment(at_zero(source, run)) >= 4 and alignment(at_zero(destination, run)) >= self.size_bytes
+        return (copy, run) if fits and aligned and in_a_row and fits_buffer(source) else None
 
 
 @dataclass(frozen=True)
@@ -115,15 +170,16 @@ class LaneExchange(CopyInstruction):
             return None
         if register.dtype.bits != self.bits or copy.when:
             return None
-        lanes = next((atom.high + 1 for atom in atoms(view.offset) if atom.text == "lane"), 0)
         position = var("position", self.run)
-        lane, element = self.owner(var("lane", lanes or 1), position)
+        lane, element = self.owner(var("lane", lanes_of(view)), position)
         wanted = (self.run - 1).bit_length()
         binary = tuple(digit for digit in register.digits if digit.extent == 2)
-        for chosen in permutations(binary[: wanted + 1], wanted) if lanes else ():
+        choices = permutations(binary[: wanted + 1], wanted) if lanes_of(view) > 1 else ()
+        # Where a whole run belongs to one element of its lanes, any digits serve as well as any others.
+        for chosen in choices if "position" in variables(element) else islice(choices, 1):
             values = {digit.name: value for digit, value in split_number(element, chosen).items()}
             along, start = partition(evaluate(view.offset, {"lane": lane, **values}), ["position"])
-            if along == position and known_factor(start) % self.run == 0:
+            if (along if self.stores else rejoined(along)) == position and known_factor(start) % self.run == 0:
                 moved = View(view.memory, view.dimension, offset=start, step=view.step)
                 ends = (register, moved) if self.stores else (moved, register)
                 return Copy(*ends, copy.frame, instruction=self), chosen

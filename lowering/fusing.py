@@ -256,7 +256,7 @@ class Fusion:
         first, second = (at.batch if self.shape(operand).batch > 1 else 0 for operand in (op.a, op.b))
         second = B if op.groups is not None else second
         a, b = self._factor(op.a, At(first, at.row, K), False), self._factor(op.b, At(second, K, at.col), True)
-        product = Product(FP32, a.data, b.data, a.scale, b.scale)
+        product = Product(FP32, a.data, b.data, a.scale, b.scale, None if a.uniform + b.uniform else op.acc)
         kind = (op.settings, *(x and (x.dtype, x.place.memory.layout) for x in (a.data, b.data, a.scale, b.scale)))
         if product not in self.products and (
             len(self.products) == _MOST_PRODUCTS or any(other != kind for other in self.products.values())

@@ -186,6 +186,7 @@ class Product(Value):
     b: Value
     scale_a: Value | None = None
     scale_b: Value | None = None
+    least_sums: DataType | None = None  # a narrower type than its own that partial sums may be kept in
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,13 @@ def constant_in_blocks(value: Value, block: int) -> bool:
 def takes_as_is(instruction: MatrixInstruction, dtype: DataType, side: Side) -> bool:
     if side.data.dtype is not dtype or dtype.mantissa_bits >= instruction.significant_bits:
         return False
-    return not side.scale or (
-        side.scale.dtype in instruction.scale_types and constant_in_blocks(side.scale, instruction.block)
+    return takes_scales(instruction, side)
+
+
+def takes_scales(instruction: MatrixInstruction, side: Side) -> bool:
+    data, scale = side
+    return not scale or (
+        (data.dtype, scale.dtype) in instruction.scale_types and constant_in_blocks(scale, instruction.block)
     )
 
 
@@ -68,12 +73,8 @@ def instruction_of(job: Job, target: Target) -> MatrixInstruction:
     for instruction in target.matrix:
         fits = shape_in(instruction, swapped) == (parameters.wave_m, parameters.wave_n, parameters.wave_k)
         if fits and instruction.types == tuple(side.data.dtype for side in own):
-            if all(
-                side.scale.dtype in instruction.scale_types and constant_in_blocks(side.scale, instruction.block)
-                for side in own
-                if side.scale
-            ):
-                return instruction
+            if all(takes_scales(instruction, side) for side in own):
+                return instruction.summing_in(product.dtype)
     raise RollerError(
         f"{target.name} has no matrix instruction for {product.a.dtype} x {product.b.dtype} with {parameters}"
     )

@@ -22,12 +22,13 @@ class MatrixInstruction:
         repr=False
     )  # of "a", "b", "result" and, if it scales, "scale_a", "scale_b"
     clocks: float  # for which it keeps one of a compute unit's four matrix units busy
-    scale_types: tuple[DataType, ...] = ()
+    scale_types: tuple[tuple[DataType, DataType], ...] = ()  # for a and for b: its own type, and that of its scales
     block: int = 0
     reads_shared: bool = False  # `b` must lie in shared memory and `a` may; it runs asynchronously
     unit: str = "fp32"  # a unit of another name rounds more than fp32 sums do
     promote_every: int = 0  # the length along k after which its sums must move to fp32
     significant_bits: int = 24  # of each operand that it uses
+    narrow_sums: DataType | None = None  # a 16-bit type that another form of it sums in
 
     @property
     def threads(self) -> int:
@@ -38,6 +39,9 @@ class MatrixInstruction:
         """Multiply-adds for each clock of a compute unit."""
         waves = 1 if self.reads_shared else 4
         return waves * self.shape[0] * self.shape[1] * self.shape[2] / self.clocks
+
+    def summing_in(self, dtype: DataType) -> "MatrixInstruction":
+        return self if dtype is FP32 else replace(self, name=self.name.replace("f32", self.name.rpartition(".")[2]))
 
     def placed(self, axes: Mapping[str, str], names: Mapping[Digit, Digit]) -> "MatrixInstruction":
         """The same, along a kernel's axes and with its digits renamed."""
@@ -56,7 +60,9 @@ class Target:
     matrix: tuple[MatrixInstruction, ...] = field(repr=False)  # the preferred first; plain FMA last
     copies: tuple["CopyInstruction", ...] = field(default=(), repr=False)
     banks: int = 32
+    write_banks: int = 0  # if writes see fewer
     bank_groups: Mapping[int, tuple[tuple[int, ...], ...]] = field(default_factory=dict, repr=False)  # by bytes read
+    lane_swaps: tuple[int, ...] = ()  # the bits of a lane's number across which one instruction swaps two registers
     producer_waves: int = 0  # that only copy, where waves take roles
     max_cluster: int = 1
     max_threads: int = 1024
@@ -64,11 +70,14 @@ class Target:
     bytes_per_clock: float = 1500  # from memory, for the whole card
     experimental: bool = False
 
-    def conflict_groups(self, read_bytes: int) -> tuple[tuple[int, ...], ...]:
-        """The sets of lanes within which reads of shared memory can conflict."""
-        size = min(self.wave_size, self.banks * 4 // max(read_bytes, 4))
+    def conflict_groups(self, size_bytes: int, writes: bool = False) -> tuple[tuple[int, ...], ...]:
+        """The sets of lanes within which accesses of shared memory can conflict."""
+        size = min(self.wave_size, self.banks_for(writes) * 4 // max(size_bytes, 4))
         in_a_row = tuple(tuple(range(first, first + size)) for first in range(0, self.wave_size, size))
-        return self.bank_groups.get(read_bytes, in_a_row)
+        return in_a_row if writes else self.bank_groups.get(size_bytes, in_a_row)
+
+    def banks_for(self, writes: bool) -> int:
+        return (writes and self.write_banks) or self.banks
 
 
 def plain_fma(wave_size: int) -> MatrixInstruction:

@@ -1,74 +1,157 @@
-"""AMD's GPUs: matrix and copy instructions with their lane layouts, memory sizes and banks."""
+"""AMD's GPUs: matrix and copy instructions, memory sizes and banks. Of two that do the same, the first is preferred."""
 
-from itertools import product
+from dataclasses import dataclass
 
-from roller.lowering.copies import LoadToShared
-from roller.lowering.fragments import Fragment, digits
+from roller.lowering.amd.instructions import mfma, mfma_8_bit, mfma_scaled, wmma_gfx12, wmma_gfx1250
+from roller.lowering.boxes import BoxCopy
+from roller.lowering.copies import LaneExchange, LoadToShared
 from roller.lowering.target import MatrixInstruction, Target, plain_fma
-from roller.ops.types import BF6, BF8, BF16, E8M0, FP4, FP6, FP8, FP16, FP32, DataType
+from roller.ops.types import BF8, BF8_FNUZ, BF16, FP8, FP8_FNUZ, FP16, FP32, DataType
 
-F8F6F4 = (FP8, BF8, FP6, BF6, FP4)  # in the order of their format codes
-
-
-def _mfma(name: str, size: int, depth: int, types: tuple[DataType, DataType], clocks: int) -> MatrixInstruction:
-    """An MFMA of size x size x depth. A lane holds one row of an operand, and one run along k or two."""
-    groups = 64 // size
-    scaled = name == "f8f6f4"
-
-    def operand(axis: str, dtype: DataType) -> Fragment:
-        run = 16 if scaled and dtype.bits == 8 else depth // groups
-        beyond = digits("k", depth // (run * groups), run * groups)
-        return Fragment(digits(axis, size) + digits("k", groups, run), digits("k", run) + beyond)
-
-    rows = digits("i", 4) + digits("i", size // (4 * groups), 4 * groups)
-    fragments = {
-        "a": operand("i", types[0]),
-        "b": operand("j", types[1]),
-        "result": Fragment(digits("j", size) + digits("i", groups, 4), rows),
-    }
-    if not scaled:
-        return MatrixInstruction(f"mfma.f32.{size}x{size}x{depth}{name}", (size, size, depth), types, fragments, clocks)
-    for role, axis in (("scale_a", "i"), ("scale_b", "j")):
-        fragments[role] = Fragment(digits(axis, size) + digits("k", groups, 32), ())
-    name = f"mfma.scale.f32.{size}x{size}x{depth}.f8f6f4"
-    return MatrixInstruction(name, (size, size, depth), types, fragments, clocks, (E8M0,), 32)
+_KIB = 1024
 
 
-def _both_sizes(name: str, depth: int, a: DataType, b: DataType, clocks: int) -> list[MatrixInstruction]:
-    """The 16 x 16 x depth form and the 32 x 32 one, which is half as deep."""
-    return [_mfma(name, 16, depth, (a, b), clocks), _mfma(name, 32, depth // 2, (a, b), clocks * 2)]
+@dataclass(frozen=True, eq=False)
+class AmdTarget(Target):
+    eight_bit: tuple[DataType, ...] = ()  # what its conversions call fp8 and bf8
+    scaled_conversions: bool = False  # one instruction widens two values and applies their scale
+    rounds_to_bf16: bool = False
+    entry_words: tuple[int, ...] = ()  # that every kernel must start with
+
+    @property
+    def is_cdna(self) -> bool:
+        """These have accumulation registers, and one instruction that waits on every counter."""
+        return self.wave_size == 64
 
 
-def _groups(*halves: list[range]) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(lane + half for run in runs for lane in run) for half in (0, 32) for runs in halves)
+def _groups(*halves: list[int]) -> tuple[tuple[int, ...], ...]:
+    """From the first lanes of runs of four, in the lower half of a wave."""
+    return tuple(
+        tuple(first + lane + half for first in runs for lane in range(4)) for half in (0, 32) for runs in halves
+    )
 
 
-GFX950 = Target(
+def _cdna3_16_bit(clocks: int, unit: str = "fp32") -> tuple[MatrixInstruction, ...]:
+    return (
+        *mfma("bf16.1k", 16, (BF16, BF16), "i16", clocks, unit),
+        *mfma("f16", 16, (FP16, FP16), "half", clocks, unit),
+    )
+
+
+_MFMA_FP32 = tuple(mfma("f32", 4, (FP32, FP32), "float", 32))
+
+GFX950 = AmdTarget(
     name="gfx950",
     vendor="amd",
     wave_size=64,
     units=256,
-    shared_bytes=160 * 1024,
+    shared_bytes=160 * _KIB,
     registers=4 * 512 * 64,
     max_registers=512,
     matrix=(
-        *(
-            entry
-            for a, b in product(F8F6F4, repeat=2)
-            for entry in _both_sizes("f8f6f4", 128, a, b, 32 if 8 in (a.bits, b.bits) else 16)
-        ),
-        *_both_sizes(".bf16", 32, BF16, BF16, 16),
-        *_both_sizes(".f16", 32, FP16, FP16, 16),
-        *_both_sizes("f32", 4, FP32, FP32, 32),
+        *mfma_scaled(),
+        *mfma_8_bit(FP8, BF8),
+        *mfma(".bf16", 32, (BF16, BF16), "bfloat", 16),
+        *mfma(".f16", 32, (FP16, FP16), "half", 16),
+        *_cdna3_16_bit(16),
+        *_MFMA_FP32,
         plain_fma(64),
     ),
-    copies=(LoadToShared(16), LoadToShared(4)),
+    copies=(
+        LoadToShared(16),
+        LoadToShared(4),
+        LaneExchange("ds.read.tr16.b64", 16, 4, lambda lane, at: (lane // 16 * 16 + lane % 4 * 4 + at, lane // 4 % 4)),
+        LaneExchange("ds.read.tr8.b64", 8, 8, lambda lane, at: (lane // 16 * 16 + lane % 2 * 8 + at, lane // 2 % 8)),
+        LaneExchange("ds.read.tr4.b64", 4, 16, lambda lane, at: (lane // 16 * 16 + at, lane % 16)),
+    ),
     banks=64,
-    bank_groups={
-        16: _groups([range(4), range(12, 16), range(20, 28)], [range(4, 12), range(16, 20), range(28, 32)]),
-    },
+    write_banks=32,
+    bank_groups={16: _groups([0, 12, 20, 24], [4, 8, 16, 28])},
+    lane_swaps=(16, 32),
     chiplets=8,
     bytes_per_clock=3000,
+    eight_bit=(FP8, BF8),
+    scaled_conversions=True,
+    rounds_to_bf16=True,
 )
 
-AMD_TARGETS = (GFX950,)
+GFX942 = AmdTarget(
+    name="gfx942",
+    vendor="amd",
+    wave_size=64,
+    units=304,
+    shared_bytes=64 * _KIB,
+    registers=4 * 512 * 64,
+    max_registers=512,
+    matrix=(*mfma_8_bit(FP8_FNUZ, BF8_FNUZ), *_cdna3_16_bit(16), *_MFMA_FP32, plain_fma(64)),
+    copies=(LoadToShared(4),),
+    bank_groups={16: _groups([0, 20], [4, 16], [8, 28], [12, 24])},
+    chiplets=8,
+    bytes_per_clock=2500,
+    eight_bit=(FP8_FNUZ, BF8_FNUZ),
+)
+
+GFX1250 = AmdTarget(
+    name="gfx1250",
+    vendor="amd",
+    wave_size=32,
+    units=256,
+    shared_bytes=320 * _KIB,
+    registers=4 * 1024 * 32,
+    max_registers=1024,
+    matrix=(*wmma_gfx1250(), plain_fma(32)),
+    copies=(
+        *(LoadToShared(size, checks_bounds=False) for size in (16, 8, 4)),
+        BoxCopy("tensor.load.to.lds"),
+        LaneExchange("ds.load.tr16.b128", 16, 8, lambda lane, at: (lane // 8 * 8 + at, lane % 8)),
+        LaneExchange(
+            "ds.load.tr8.b64",
+            8,
+            8,
+            lambda lane, at: (lane // 16 * 16 + lane // 4 % 2 * 8 + at, lane % 4 + lane // 8 % 2 * 4),
+        ),
+        LaneExchange("ds.load.tr4.b64", 4, 16, lambda lane, at: (lane // 8 % 2 * 16 + at, lane % 8 + lane // 16 * 8)),
+    ),
+    banks=64,
+    max_cluster=16,
+    chiplets=8,
+    bytes_per_clock=8000,
+    experimental=True,
+    eight_bit=(FP8, BF8),
+    rounds_to_bf16=True,
+    # Zeroes s[64:65], then v_nop and global_prefetch_b8: it avoids a hardware fault that LLVM 22 does not know of.
+    entry_words=(0xBEC00180, 0x7E000000, 0xEE174040, 0x00040000, 0),
+)
+
+GFX1201 = AmdTarget(
+    name="gfx1201",
+    vendor="amd",
+    wave_size=32,
+    units=32,  # workgroup processors, which is what HIP counts
+    shared_bytes=64 * _KIB,
+    registers=4 * 1536 * 32,
+    max_registers=256,
+    matrix=(*wmma_gfx12(), plain_fma(32)),
+    bytes_per_clock=250,
+    eight_bit=(FP8, BF8),
+)
+
+GFX90A = AmdTarget(
+    name="gfx90a",
+    vendor="amd",
+    wave_size=64,
+    units=104,
+    shared_bytes=64 * _KIB,
+    registers=4 * 512 * 64,
+    max_registers=512,
+    matrix=(
+        *_cdna3_16_bit(32, "flushing"),
+        *mfma("bf16", 8, (BF16, BF16), "i16", 32, "flushing"),
+        *_MFMA_FP32,
+        plain_fma(64),
+    ),
+    copies=(LoadToShared(4),),
+    bytes_per_clock=950,
+)
+
+AMD_TARGETS = (GFX950, GFX942, GFX1250, GFX1201, GFX90A)

@@ -9,7 +9,7 @@ from roller.lowering.defaults.model import Problem, clocks
 from roller.lowering.defaults.roles import role_candidates
 from roller.lowering.defaults.rules import objection
 from roller.lowering.job import Job
-from roller.lowering.matching import constant_in_blocks, shape_in, sides
+from roller.lowering.matching import shape_in, sides, takes_scales
 from roller.lowering.parameters import Parameters
 from roller.lowering.rewrites.widen import allowed
 from roller.lowering.symbols import UNITS, Symbols
@@ -51,7 +51,6 @@ def _instructions(job: Job, target: Target) -> Iterator[tuple[MatrixInstruction,
         given = replace(asked, swap_operands=swapped)
         for instruction in target.matrix:
             if instruction.types == tuple(side.data.dtype for side in own) and allowed(instruction, given):
-                scales = [side.scale for side in own if side.scale]
-                if all(x.dtype in instruction.scale_types and constant_in_blocks(x, instruction.block) for x in scales):
+                if all(takes_scales(instruction, side) for side in own):
                     m, n, k = shape_in(instruction, swapped)
                     yield instruction, given.completed(wave_m=m, wave_n=n, wave_k=k)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from roller.lowering.boxes import Box
 from roller.lowering.control import Copy, Multiply, Node, Register, View, find, rewrite
-from roller.lowering.copies import FlatAccess, LoadToShared, vector_values
+from roller.lowering.copies import LoadToShared, PerLane, vector_values
 from roller.lowering.fragments import Digits, Fragment, count, digits, leading, spread, without
 from roller.lowering.kernel_graph import WORKGROUP, KernelGraph
 from roller.lowering.memory_order import Order, copy_fragment, memory_order, orders_of
@@ -141,7 +141,7 @@ def _box(kernel: KernelGraph, load: Copy, shared: Shared) -> Box | None:
 def _stage_for_registers(kernel: KernelGraph, load: Copy) -> list[Node]:
     """The copies that bring a load's tile to shared memory as it is, and from there to the load's registers."""
     _, path = _path(kernel, load)
-    flat = FlatAccess() if str(path).startswith("Global") else None
+    flat = PerLane(flat=True) if str(path).startswith("Global") else None
     if str(path).endswith("ToVGPR"):
         return [replace(load, instruction=flat)]
     assert isinstance(load.destination, Register)

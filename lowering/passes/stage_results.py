@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from roller.lowering.control import Copy, Node, Register, View, find, rewrite
-from roller.lowering.copies import FlatAccess
+from roller.lowering.copies import PerLane
 from roller.lowering.fragments import REPLICA, count, digits, leading, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.memory_order import memory_order
@@ -20,7 +20,7 @@ def stage_results(kernel: KernelGraph) -> KernelGraph:
     kernel = kernel.edited()
     outputs = {write.place.memory for write in kernel.job.writes if write.place.axes}
     stores = [c for c in find(kernel.body, Copy) if isinstance(c.destination, View) and c.destination.memory in outputs]
-    flat = FlatAccess() if str(path).endswith("Global") else None
+    flat = PerLane(flat=True) if str(path).endswith("Global") else None
     new: dict[int, list[Node]] = {id(store): [replace(store, instruction=flat)] for store in stores}
     if path is None or "ViaLDS" in path:
         staged = next(((store, nodes) for store in stores if (nodes := _by_boxes(kernel, store))), None)

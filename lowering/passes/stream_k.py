@@ -11,7 +11,7 @@ from roller.lowering.shared import Shared
 from roller.ops.expr import Index, ceil_div, highest, maximum, minimum
 from roller.ops.layout import Layout
 from roller.ops.transforms import Join, Merge, Split
-from roller.ops.types import FP32, INT32, DataType
+from roller.ops.types import INT32, DataType
 
 _VECTOR = 4  # sums that a thread stores side by side
 
@@ -93,7 +93,7 @@ def _gather(kernel: KernelGraph, epilogue: Body, patches: Index, slots: Index, s
     additions: list[Node] = []
     for number, multiply in enumerate(find(kernel.body, Multiply)):
         total = multiply.result
-        memory = _scratch(kernel, f"sums{number}", FP32, slots * cluster * tile_values, zeroed=False)
+        memory = _scratch(kernel, f"sums{number}", total.dtype, slots * cluster * tile_values, zeroed=False)
         views = []
         for name, whose in (("own", team), ("other", sharer)):
             dimension = f"{memory.label}.{name}"
@@ -101,7 +101,7 @@ def _gather(kernel: KernelGraph, epilogue: Body, patches: Index, slots: Index, s
                 Join((1,), (slot(whose) * cluster + rank) * tile_values), ["sums.position"], [dimension]
             )
             views.append(View(memory, dimension))
-        part = Register(f"{total}.part", FP32, OUTPUT)
+        part = Register(f"{total}.part", total.dtype, OUTPUT)
         stores.append(Copy(total, views[0], OUTPUT))
         zeros.append(Compute(total, "zero"))
         additions += [Copy(views[1], part, OUTPUT), Compute(total, "add", (total, part))]

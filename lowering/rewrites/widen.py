@@ -10,9 +10,13 @@ from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.errors import RollerError
 
 
+def _sums_in_fp32(parameters: Parameters) -> bool:
+    return parameters.accumulate == "fp32" or bool(parameters.batch_invariant)
+
+
 def allowed(instruction: MatrixInstruction, parameters: Parameters) -> bool:
     """Whether an instruction has the shape and the accuracy that were asked for, one way round or the other."""
-    if instruction.unit != "fp32" and (parameters.accumulate == "fp32" or parameters.batch_invariant):
+    if instruction.unit != "fp32" and _sums_in_fp32(parameters):
         return False
     asked = (parameters.wave_m, parameters.wave_n, parameters.wave_k)
     ways = (False, True) if parameters.swap_operands is None else (parameters.swap_operands,)
@@ -46,6 +50,8 @@ def widen(job: Job, target: Target) -> Job:
             f"{pairs[1][0].data.dtype} exactly: change wave_m, wave_n and wave_k, or leave them out"
         )
     best = min(costs, key=lambda entry: (-entry.rate, costs[entry], sum(dtype.bits for dtype in entry.types)))
+    may_narrow = all(product.least_sums is best.narrow_sums for product in job.products)
+    sums = best.narrow_sums if may_narrow and not _sums_in_fp32(job.parameters) else None
 
     def widened(value: Value) -> Value:
         if not isinstance(value, Product):
@@ -61,7 +67,8 @@ def widen(job: Job, target: Target) -> Job:
                         None,
                     )
                 )
-        return replace(value, a=new[0].data, b=new[1].data, scale_a=new[0].scale, scale_b=new[1].scale)
+        operands = (new[0].data, new[1].data, new[0].scale, new[1].scale)
+        return converted(Product(sums or value.dtype, *operands), value.dtype)
 
     depth = None if job.parameters.wave_k or best.name != "fma" else 1
     return replace(job.rewritten(widened), parameters=job.parameters.completed(wave_k=depth))
