@@ -15,7 +15,7 @@ from roller.ops import BlockScale, Command, Scalar, SubTileTranspose, T_Mul, T_S
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
 from roller.ops.tags import Tag
-from roller.ops.types import E4M3, E8M0, FP4, FP8, FP32, UINT8, DataType, data_type
+from roller.ops.types import E4M3, E8M0, FP8, FP32, UINT8, DataType, data_type
 from roller.program import Program
 from roller.runtime import devices
 from roller.runtime.binding import array_in
@@ -23,7 +23,6 @@ from roller.runtime.libraries import library_of, place_of
 from roller.runtime.plan import Plan, remember, sign
 
 ARGUMENT_NAMES = ("A", "B", "scaleA", "scaleB", "C", "D", "alpha", "beta")
-_USUAL_BLOCKS = (32, 16, 128, 64, 256, 512, 8)
 _plans: dict[tuple[Any, ...], Plan] = {}
 
 
@@ -65,13 +64,11 @@ def _inspect(name: str, value: Any, packed_order: str) -> tuple[_Form, tuple[int
     return _Form(dtype, order, len(shape) == 3), tuple(shape)
 
 
-def _block_along(name: str, size: int, scales: int, usual: tuple[int, ...]) -> int:
-    """How many values share a scale along one axis."""
-    exact = [size // scales] if scales and size % scales == 0 and size else []
-    fitting = [block for block in (*usual, *exact) if -(-size // block) == scales]
-    # An even division into a usual size comes first: 32 values with 2 scales are blocks of 16, not of 32 and 0.
-    if chosen := [block for block in fitting if block in exact and block in usual and scales > 1] or fitting:
-        return chosen[0]
+def _block_along(name: str, size: int, scales: int, first_choice: int) -> int:
+    """How many values share a scale along one axis: a power of two, of which two or more scales leave only one."""
+    for block in (first_choice, *(1 << power for power in range(17))):
+        if -(-size // block) == scales and (block == first_choice or block >= 8):
+            return block
     raise RollerError(
         f"{name} has {scales} scales for {size} values, which fits no block size; blocks of 32 need {-(-size // 32)}. "
         "scale_a is M x K/32 and scale_b is K/32 x N: is it transposed or padded?"
@@ -102,9 +99,10 @@ def _operand_forms(side: str, data: Any, scales: Any, block: int | None) -> tupl
             f"{name} has shape {scale_shape}, but scales are a matrix: M x 1 or 1 x N for one a row or column"
         )
     (outer, k), (outer_scales, k_scales) = ((x[-2:] if side == "a" else x[:-3:-1]) for x in (shape, scale_shape))
-    usual = (16, 32) if dtype is E4M3 and form.dtype is FP4 else ()
-    along_k = block or _block_along(name, k, k_scales, (*usual, *_USUAL_BLOCKS))
-    across = _block_along(name, outer, outer_scales, (1, 128))
+    if k_scales == 1 and outer_scales in (1, outer) and dtype.bits > 8 and not block:
+        return form, scale_form  # a factor of the whole sum, with no block
+    along_k = block or _block_along(name, k, k_scales, 32)
+    across = _block_along(name, outer, outer_scales, 1)
     return form, scale_form._replace(dtype=dtype, block=(across, along_k) if side == "a" else (along_k, across))
 
 
@@ -123,13 +121,12 @@ def _program(forms: tuple[_Form | None, ...], target: str, parameters: Parameter
         for name, form in zip(ARGUMENT_NAMES, forms, strict=True)
         if form and name != "D"
     }
-    factors = [
-        cmd.add(BlockScale(tags[side], tags[f"scale{side}"], scales.block)) if scales else tags[side]
-        for side, scales in zip("AB", forms[2:4], strict=True)
-    ]
-    result = cmd.add(T_Mul(*factors))
-    if "alpha" in tags:
-        result = tags["alpha"] * result
+    for side, scales in zip("AB", forms[2:4], strict=True):
+        if scales and (scales.block or scales.is_number):
+            tags[side] = cmd.add(BlockScale(tags[side], tags.pop(f"scale{side}"), scales.block))
+    result = cmd.add(T_Mul(tags["A"], tags["B"]))
+    for factor in ("scaleA", "scaleB", "alpha"):
+        result = tags[factor] * result if factor in tags else result
     if "C" in tags:
         result = result + tags["beta"] * tags["C"]
     assert forms[5]

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from roller import cache, tuned, variant_cache
+from roller.data.arrays import is_torch
 from roller.lowering import compiler, llvm_process, targets
 from roller.lowering.parameters import Parameters
 from roller.lowering.variant import Binary, Call, Schedule
@@ -289,6 +290,8 @@ class Bound:
                 self._result = plan.result(tuple(arguments.values()), plan.complete(self._words, handle))
                 self._current_stream = plan.current_stream if handle is None else functools.partial(int, handle)
                 self._plan = plan
+                # A torch tensor can be given other memory, and would then free that which the launch points to.
+                self._kept = [value.detach() for value in arguments.values() if is_torch(value)]
 
     def __call__(self, /, **more: Any) -> Any:
         """`more` adds to the bound arguments, or replaces some, for this call."""

@@ -1,4 +1,4 @@
-"""What it takes to launch a variant, kept in the cache, so that a new process lowers nothing that was lowered before."""
+"""What it takes to launch a variant, kept in the cache, so that a new process need not lower it again."""
 
 import dataclasses
 import json

@@ -67,6 +67,14 @@ class Interface:
             for name in command.tensors
         }
         self.scattered = {name for name, tag in command.stores.items() if len(command.operations[tag].operands) > 2}
+        self.indices: list[tuple[str, int, bool]] = []  # each Tensor's name, whose rows it counts, and if as offsets
+        for op in command.operations:
+            if isinstance(op, ops.Gather):
+                self.indices.append((command.name(op.index), op.source, False))
+            elif isinstance(op, ops.Store) and op.rows is not None:
+                self.indices.append((command.name(op.rows), op.tensor, False))
+            elif isinstance(op, ops.T_Mul) and op.groups is not None:
+                self.indices.append((command.name(op.groups), op.a, True))
 
     def check_names(self, names: Mapping[str, Any]) -> None:
         for name in names:
@@ -116,6 +124,8 @@ class Binding:
         self.new_shapes = {name: shape for name, shape in cmd.output_shapes(shapes).items() if name not in given}
         self.is_empty = all(0 in self.shapes[tag] for tag in cmd.outputs.values())
 
+        self._check_indices()
+
         self.scratch: dict[int, str] = {}  # by region
         for name in cmd.scratch.keys() & given.keys():
             self.scratch[int(cmd.argument(name, Scratch).policy != "none")] = name
@@ -132,6 +142,17 @@ class Binding:
         value = self.arguments[name]
         is_zero = self.interface.command.dtype(name).decode(self.scalars[name]) == 0
         return float(not is_zero or (isinstance(value, numbers.Real) and value != 0))
+
+    def _check_indices(self) -> None:
+        """Of those on the host: reading the others would mean waiting for the GPU."""
+        for name, tag, are_offsets in self.interface.indices:
+            if name not in self.operands or self.operands[name].place:
+                continue
+            rows, values = self.shapes[tag][0], np.asarray(self.arguments[name]).astype(np.int64).ravel()
+            if are_offsets and (values[0] != 0 or values[-1] != rows or (np.diff(values) < 0).any()):
+                raise RollerError(f"the offsets in {name} must rise from 0 to the {rows} rows, but are {values}")
+            if not are_offsets and (outside := values[(values < 0) | (values >= rows)]).size:
+                raise RollerError(f"{name} holds the index {outside[0]}, but rows run from 0 to {rows - 1}")
 
     def _home(self) -> tuple[Place | None, Any]:
         """The GPU of the device arrays, and an array of the library that outputs belong to."""

@@ -99,7 +99,7 @@ class EncodedTensorMap:
         extents, strides = self._description.extents, [self._description.element_bytes, *self._description.strides]
         self._is_empty = 0 in extents
         # Drivers up to CUDA 13.1 set a bit that can fault on a small tensor; CUTLASS and Triton clear it too.
-        last_byte = sum((extent - 1) * stride for extent, stride in zip(extents, strides, strict=True))
+        last_byte: Any = sum((extent - 1) * stride for extent, stride in zip(extents, strides, strict=True))
         needs_repair = gpu.driver_version <= 13010 and last_byte + 1 < 128 * 1024
         self._faulty_word = ctypes.c_uint64.from_address(self.location + 8) if needs_repair else None
 

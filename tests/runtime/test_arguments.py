@@ -12,7 +12,7 @@ from roller.lowering.variant import Storage
 from roller.ops.types import ELEMENT_TYPES
 from roller.runtime.operands import Footprint
 from roller.testing import make_inputs
-from tests.graph.graphs import gemm, mx_gemm
+from tests.graph.graphs import experts, gemm, mx_gemm
 
 SIZES = {"M": 4, "N": 16, "K": 64}
 
@@ -74,6 +74,15 @@ def test_every_type_binds_from_a_strided_array(dtype):
 def test_refusals_name_the_operand(plain, arguments, change, complaint):
     with pytest.raises(RollerError, match=complaint):
         plain(**arguments | change(arguments))
+
+
+@pytest.mark.parametrize(("name", "index", "value"), [("tokens", 1, -1), ("slots", 0, 4), ("offsets", -1, 3)])
+def test_indices_on_the_host_must_be_in_range(name, index, value):
+    program = roller.compile(experts(), "gfx950", emulate=True)
+    program.check(inputs := make_inputs(program.command, SIZES))
+    inputs[name][index] = value
+    with pytest.raises(RollerError, match=f"{name} (holds|must rise)"):
+        program(**inputs)
 
 
 def test_an_output_may_be_its_addend_or_lie_beside_it(plain, arguments):

@@ -135,6 +135,24 @@ def test_matmul_with_numbers_a_bias_and_a_batch(target):
     np.testing.assert_array_equal(d, 1.5 * (a @ b) + 2 * bias)
 
 
+@pytest.mark.parametrize(("shape_a", "shape_b"), [((5, 1), (1, 130)), ((1,), (1, 1)), ((5, 2), (2, 2))])
+def test_matmul_with_fp32_scales_by_row_by_tensor_and_by_128_blocks(target, shape_a, shape_b):
+    a, b = values(5, 160, dtype=ml_dtypes.float8_e4m3fn), values(130, 160, dtype=ml_dtypes.float8_e4m3fn).T
+    scale_a, scale_b = values(*shape_a), values(*shape_b)
+
+    def scaled(data, scales, block):
+        rows, cols = np.indices(data.shape)
+        scales = np.atleast_2d(scales).astype(np.float64)
+        steps = [
+            1 if count == size else block if count > 1 else size
+            for count, size in zip(scales.shape, data.shape, strict=True)
+        ]
+        return data.astype(np.float64) * scales[rows // steps[0], cols // steps[1]]
+
+    d = roller.matmul(a, b, scale_a, scale_b, target=target, accumulate="fp32")
+    assert_product_close(d, scaled(a, scale_a, 128), scaled(b, scale_b, 128))
+
+
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
