@@ -45,7 +45,12 @@ class Changes:
 
     def add_node(self, graph: Any, box: Box) -> str:
         marks = self.mark(box)
-        text = label(bold(box.title), *(small(line, most=46) for line in box.lines))
+        lines = [bold(box.title), *(small(line, most=46) for line in box.lines)]
+        text = (
+            label("&#160; ".join(lines))
+            if len(lines) == 2 and box.kind in ("control", "compute") and len(box.title + box.lines[0]) < 36
+            else label(*lines)
+        )
         graph.add_node(marks["id"], label=text, **style(box.kind) | marks)
         return str(marks["id"])
 
@@ -53,9 +58,10 @@ class Changes:
         """Draws what was removed, and returns the legend."""
         removed = [box for boxes in self._unmatched.values() for box in boxes]
         if removed:
-            lines = [small(", ".join([box.title, *box.lines[:1]]), REMOVED, most=46) for box in removed[:_MOST_REMOVED]]
-            more = small(f"and {len(removed) - _MOST_REMOVED} more", REMOVED) * (len(removed) > _MOST_REMOVED)
-            text = label(bold("Removed"), *lines, more, align="left")
+            kinds = Counter(": ".join([box.title, *box.lines[:1]]) for box in removed)
+            lines = [small(f"{times} × " * (times > 1) + kind, REMOVED, most=46) for kind, times in kinds.items()]
+            more = small(f"and {len(lines) - _MOST_REMOVED} more", REMOVED) * (len(lines) > _MOST_REMOVED)
+            text = label(bold("Removed"), *lines[:_MOST_REMOVED], more, align="left")
             graph.add_node("removed", label=text, color=REMOVED, style="rounded,dashed", **{"class": "removed"})
         self.counts["removed"] = len(removed)
         if not self._marks:
@@ -64,4 +70,4 @@ class Changes:
         parts = [
             small(f"{self.counts[change]} {change}", colours[change], 11) for change in colours if self.counts[change]
         ]
-        return small("This pass: ", size=11) + (small(", ").join(parts) or small("no change here", size=11))
+        return small("This pass: ", size=11) + (small(" ").join(parts) or small("no change here", size=11))

@@ -53,11 +53,13 @@ def draw_lanes(title: str, kernel: KernelGraph, names: Names) -> Picture:
     panels, notes = [], ["Each cell shows the lane that holds those elements of the tile."]
     if multiply and multiply.instruction:
         instruction = multiply.instruction
-        notes.append(f"The tables of operands and result are for one {instruction.name}.")
+        notes.append(f"The first row of tables is for one {instruction.name}.")
+        if instruction.threads > lanes:
+            notes.append(f"Its {instruction.threads // lanes} waves issue it together, so lanes count on from {lanes}.")
         for role, fragment in instruction.fragments.items():
             if isinstance(register := getattr(multiply, role), Register):
                 axes = "mn" if role == "result" else next((a for a in fragment.axes if a != "k"), "m") + "k"
-                panels.append(_holders(f"{role}: {names(register)}", "", fragment, axes))
+                panels.append(_holders("The sums" if role == "result" else names(register), "", fragment, axes))
     axes = "".join(axis for axis in "mnk" if axis in dict(kernel.job.sizes)).ljust(2, "n")[:2]
     if not panels:
         first_wave = Fragment(whole.threads[: lanes.bit_length() - 1], whole.registers)
@@ -82,7 +84,7 @@ def _banks(access: SharedAccess, names: Names) -> str:
         "Writing" if access.writes else "Reading",
         f"{access.conflicts} extra passes" if access.conflicts else "no conflict",
     )
-    note = f"{access.size_bytes} B a lane; banks across"
+    note = f"{access.size_bytes} bytes a lane; banks across"
     return grid(
         f"{verb} {names(access.buffer.label)}: {cost}", note, _spans(range(0, target.banks, width), width), rows
     )
@@ -104,7 +106,7 @@ def _swizzle(buffer: Shared, banks: int, names: Names) -> str:
     position = walk(buffer.arrangement(), {digit.name: value for digit, value in digits.items()})["position"]
     first_banks = (position * buffer.dtype.bits // 32 % banks).tolist()
     rows = (
-        (f"line {i}", [cell(f"{b}-{b + 3}", tint(b // 4, banks // 4)) for b in row])
+        (f"line {i}", [cell(f"{b}-{b + 3}", tint(b // 4, banks // 2)) for b in row])
         for i, row in enumerate(first_banks)
     )
     note = "no lane addresses it; each cell shows the banks of one 16-byte piece"

@@ -10,7 +10,7 @@ import pygraphviz
 
 from roller.ops.errors import RollerError
 
-FONT = "Helvetica"
+FONT = "Liberation Sans,Arial,Helvetica,sans-serif"  # of one width, so that a browser agrees with Graphviz
 INK, FAINT = "#1f2933", "#616e7c"
 # (fill, outline) by what a box stands for; the same in every picture
 COLOURS = {
@@ -94,12 +94,13 @@ def set_title(graph: Any, title: str, *lines: str) -> None:
 
 
 def tables(graph: Any, *rows: list[str]) -> None:
-    """Adds rows of `grid`s, aligned at the top and the left."""
-    gap, lines = '<td width="20"></td>', []
-    for row in rows:
-        cells = gap.join(f'<td valign="top">{text[1:-1]}</td>' for text in row)
-        lines.append(f'<table border="0" cellpadding="2" align="left"><tr>{cells}</tr></table>')
-    graph.add_node("tables", shape="plain", style="", label=label(*lines or [" "], align="left"))
+    """Adds rows of `grid`s. Each row is a node of its own, since Graphviz stretches a table to fill its cell."""
+    for number, row in enumerate(rows):
+        cells = '<td width="20"></td>'.join(f'<td valign="top">{text[1:-1]}</td>' for text in row)
+        graph.add_node(
+            number, shape="plain", style="", sortv=number, label=f'<<table border="0"><tr>{cells}</tr></table>>'
+        )
+    graph.graph_attr.update(pack=8, packmode="array_u1")  # one column, by `sortv`
 
 
 class Picture:

@@ -128,8 +128,9 @@ class _Run:
             read, meant = self.tensors[name].packed.values(), self.bounds.reference.given[name]
             differ = np.argwhere((read != meant) & ~(np.isnan(read) & np.isnan(meant)))
             if len(differ):
+                kind = "scales" if name in self._scales() else "values"
                 found.append(
-                    f"the {'scales' if name in self._scales() else 'values'} in {name} are not in their declared layout, "
+                    f"the {kind} in {name} are not in their declared layout, "
                     f"{self.cmd.layout(name)}: read in it, {len(differ)} of {read.size} are wrong, the first at "
                     f"{differ[0].tolist()}"
                 )
@@ -143,5 +144,5 @@ class _Run:
             if len(np.unique(given)) > 1:
                 equal = {**self.values, name: np.full(given.shape, given.flat[0])}
                 if not _Run(self.program, equal, self.shapes, self.prepare).faults:
-                    found.append(f"the scales in {name} are read from wrong places: with all equal, it is right")
+                    found.append(f"the scales in {name} are misread: with all of them equal, the result is right")
         return found

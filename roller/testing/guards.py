@@ -1,6 +1,5 @@
 """Runs a program on buffers whose surroundings and padding are poisoned, and sees that they stay so."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +11,9 @@ from roller.ops.layout import Layout
 from roller.ops.shapes import Shape
 from roller.ops.types import DataType
 from roller.program import Program
-from roller.runtime.gpu import Gpu
-from roller.runtime.launcher import Launcher
+from roller.runtime.operands import POISON
 
 GUARD_BYTES = 4096
-POISON = 0xFF  # NaN in most types
 
 
 def _data_bits(shape: Shape, dtype: DataType, layout: Layout) -> NDArray[np.uint8]:
@@ -39,8 +36,9 @@ class Guarded:
         inside = slice(start, start + len(elements))
         self.packed = Packed(self.buffer[inside], shape, dtype, layout)
         self._kept = np.ones(len(self.buffer), bool)
-        if data is None:
-            self._kept[inside] = elements == 0
+        if data is None:  # packed values are stored in whole groups, padding and all
+            group_bytes = dtype.group * dtype.bits // 8
+            self._kept[inside] = np.repeat(~elements.reshape(-1, group_bytes).any(axis=1), group_bytes)
         else:
             self.buffer[inside] = data | ~elements
         self.start, self._before = start, self.buffer.copy()
@@ -54,25 +52,10 @@ class Guarded:
 def run_guarded(program: Program, tensors: Mapping[str, Guarded], others: Mapping[str, Any]) -> str:
     """Runs the program, and says which kind of matrix unit it used."""
     arguments = {name: guarded.packed for name, guarded in tensors.items()} | dict(others)
-    binding = program.check(arguments)
-    device, binaries, schedule = program.job(binding)
-    if binding.is_empty:
-        return "fp32"
-    if isinstance(device, Gpu):  # a plain call would copy only the tensors themselves, without their guards
-        with device.current(), contextlib.ExitStack() as stack:
-            words, copies = dict(binding.scalars), []
-            for name, guarded in tensors.items():
-                host, size = guarded.buffer.ctypes.data, guarded.buffer.size
-                address = int(device.call("MemAllocAsync", size + 256, 0))
-                stack.callback(device.call, "MemFreeAsync", address, 0)
-                address += (host - address) % 256
-                device.call("MemcpyHtoDAsync", address, host, size, 0)
-                words[name] = address + guarded.start
-                copies.append((host, address, size))
-            Launcher(device, binaries, schedule, list(words), {})(list(words.values()), 0)
-            for copy in copies:
-                device.call("MemcpyDtoHAsync", *copy, 0)
-            device.call("StreamSynchronize", 0)
-    else:
+    before, program.guard_bytes = program.guard_bytes, GUARD_BYTES  # for the copies on a GPU
+    try:
         program(**arguments)
-    return str(program.variant_for(binding.call(device.units)).unit)
+    finally:
+        program.guard_bytes = before
+    has_results = any(tensors[name].packed.size for name in program.command.outputs)
+    return program.variant_of(**arguments).unit if has_results else "fp32"

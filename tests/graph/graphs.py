@@ -54,3 +54,13 @@ def experts():
     y = y + cmd.add(Tensor("bias", "fp32", batch=True))
     cmd.add(T_Store_Tiled(y, cmd.add(Tensor("Y", "fp32")), rows=cmd.add(Tensor("slots", "int32"))))
     return cmd
+
+
+AWKWARD_NAME = '<script>"&\n</script>'
+
+
+def awkward():
+    cmd = Command()
+    ab = cmd.add(Tensor(AWKWARD_NAME, "fp16")) @ cmd.add(Tensor("B", "fp16", "N"))
+    cmd.add(T_Store_Tiled(ab, cmd.add(Tensor("D", "fp32"))))
+    return cmd
