@@ -85,6 +85,7 @@ def _check(kernel: Kernel, geometry: Geometry, lds_bytes: int, order: str) -> No
         (0 <= lds_bytes <= architecture.lds_bytes, f"it needs {lds_bytes} bytes of LDS, of {architecture.lds_bytes}"),
         (wave32 == (architecture.lanes == 32), f"only waves of {architecture.lanes} lanes are emulated"),
         (modes == FLOAT_MODES, "the emulator always rounds to nearest even and keeps subnormals"),
+        (kernel.cluster in (None, cluster), f"it was compiled for clusters of {kernel.cluster}, not {cluster}"),
         (cluster == (1, 1, 1) or architecture.name == "gfx1250", "only gfx1250 has clusters"),
         (
             min(cluster) > 0

@@ -51,6 +51,7 @@ class Kernel:
     arguments: list[Argument]
     max_threads: int
     constants: bytes
+    cluster: tuple[int, ...] | None  # the one that it was compiled for, if any
 
     @property
     def target(self) -> str:
@@ -71,6 +72,7 @@ def parse(listing: str) -> Kernel:
         reader.read(line.strip(), number)
     fields = re.findall(r"\.offset:\s+(\d+)[^-]*?\.size:\s+(\d+)[^-]*?\.value_kind:\s+(\w+)", metadata)
     max_threads = re.search(r"\.max_flat_workgroup_size:\s+(\d+)", metadata)
+    cluster = re.search(r"\.cluster_dims:" + r"\s+- (\d+)" * 3, metadata)
     return Kernel(
         names[0],
         ARCHITECTURES[target[1]],
@@ -80,6 +82,7 @@ def parse(listing: str) -> Kernel:
         [Argument(int(offset), int(size), kind) for offset, size, kind in fields],
         int(max_threads[1]) if max_threads else 1024,
         bytes(reader.constants),
+        tuple(map(int, cluster.groups())) if cluster else None,
     )
 
 
@@ -122,14 +125,15 @@ class _Reader:
 
     def resolved(self) -> list[Instruction]:
         """The instructions, with symbols replaced by their distance from what s_getpc returns, which is CODE."""
-        result = list(self.instructions)
+        result, last_getpc = list(self.instructions), 0
         for index, (opcode, text, line) in enumerate(result):
+            if opcode in ("s_getpc_b64", "s_get_pc_i64"):
+                last_getpc = index
             if "@" in text and (match := RELOCATION.search(text)):
                 if match[1] not in self.symbols:
                     raise EmulatorError(f"{result[index]}: {match[1]} is not a constant table of this listing")
                 # The addend includes the distance from s_getpc to the literal, which the linker takes off again.
-                extended = any(before.opcode == "s_sext_i32_i16" for before in result[index - 1 : index])
-                distance = self.symbols[match[1]] - CODE + int(match[3]) - (8 if extended else 4)
+                distance = self.symbols[match[1]] - CODE + int(match[3]) - 4 * (index - last_getpc)
                 value = distance >> 32 if match[2] == "32@hi" else distance
             elif ".Lpost_" in text and (match := LONG_BRANCH.search(text)):
                 value = 0 if match[2] == ">>32" else self.labels[match[1]]

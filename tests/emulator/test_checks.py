@@ -142,6 +142,9 @@ def test_waves_may_share_a_dword_or_agree_on_a_value():
         ("v_add_u32_e32 v2, v1", "does not know this form"),
         ("v_mov_b32_e32 v64, v1", "v64.*more registers than"),
         ("s_branch .nowhere", "no label .nowhere"),
+        ("s_add_u32 s4, s4, 2\ns_load_dword s8, s[4:5], 0x0", "misaligned access"),
+        ("ds_read_b64_tr_b16 v[2:3], v1", "misaligned access: 0x4 is no multiple of 8"),
+        ("s_mov_b32 s7, 0\nbuffer_load_dword v2, v1, s[4:7], 0 offen", "needs a data format"),
         ("s_trap 2", "trapped"),
         ("s_mov_b32 exec_lo, 1\nv_mfma_f32_16x16x4_f32 v[4:7], v0, v1, 0", "needs all lanes"),
         (".again:\ns_branch .again", "deadlock.*`s_branch .again`"),
@@ -164,6 +167,20 @@ def test_buffers_check_each_dword_and_count_the_scalar_offset():
         v_lshl_or_b32 v2, v3, 16, v2
     """
     assert result_of(body)[:4].tolist() == [1002 | 1003 << 16, 1003 | 1004 << 16, 1004, 0]
+
+
+def test_a_long_branch_as_llvm_writes_it():
+    body = """
+        v_mov_b32_e32 v2, 1
+        s_getpc_b64 s[8:9]
+    .Lpost_getpc0:
+        s_add_u32 s8, s8, (.LBB0_1-.Lpost_getpc0)&4294967295
+        s_addc_u32 s9, s9, (.LBB0_1-.Lpost_getpc0)>>32
+        s_setpc_b64 s[8:9]
+        v_mov_b32_e32 v2, 2
+    .LBB0_1:
+    """
+    assert result_of(body)[0] == 1
 
 
 def test_a_wave_that_has_ended_holds_up_no_barrier():

@@ -245,3 +245,10 @@ def test_gfx1250_clusters_and_the_entry_sequence():
     kernel.instructions[:] = [each for each in kernel.instructions if each.text != "s_barrier_signal -3"]
     with pytest.raises(EmulatorError, match=r"deadlock.*s_barrier_wait -3"):
         run(kernel, result.copy(), result, groups=8, cluster=4)
+
+
+def test_a_kernel_runs_only_in_the_clusters_it_was_compiled_for():
+    kernel, data = from_ir("", "gfx1250", attributes='"amdgpu-cluster-dims"="2,1,1"'), np.zeros(1, np.int32)
+    assert run(kernel, data, data, groups=4, cluster=2).waves == 8
+    with pytest.raises(EmulatorError, match=r"compiled for clusters of \(2, 1, 1\)"):
+        run(kernel, data, data, groups=4)

@@ -31,6 +31,17 @@ def buffer_extent(decoder: Decoder, words: Array) -> tuple[Array, Array]:
     return first | (second & 0xFFFF) << 32, third
 
 
+def _check_flags(decoder: Decoder, flags: Array) -> None:
+    """With other flags, hardware takes every access for out of range."""
+    architecture = decoder.architecture
+    if architecture.generation == 9:
+        wrong, rule = flags >> 15 & 0xF == 0, "a data format, as in 0x27000"
+    else:
+        wrong, rule = (flags >> 28 & 3 != 3) | (flags >> 12 & 0x7F == 0), "a format and OOB_SELECT 3, as in 0x31027000"
+    if architecture.name != "gfx1250" and wrong.any():
+        raise Fault(f"a buffer descriptor's last word needs {rule}, but is {flags[wrong][0]:#x}", int(wrong.argmax()))
+
+
 def _private(waves: Waves, offsets: Array, size: int) -> Place:
     batch = waves.batch
     offsets = waves.spread(offsets) if waves.active is None else np.where(waves.active, offsets, 0)
@@ -54,6 +65,7 @@ def _buffer(decoder: Decoder, operands: list[Operand], size: int) -> Locator:
         offsets = (lane_offsets + immediate).astype(np.int64) if wraps else lane_offsets.astype(np.int64) + immediate
         if maybe_scratch and words[3, 0, 0] & ADD_THREAD_ID:
             return _private(waves, offsets + (base - SCRATCH + scalar(waves)) // waves.batch.lanes, size)
+        _check_flags(decoder, words[3])
         offsets = offsets + scalar(waves)
         room = waves.spread(records - offsets)
         return Place(waves.spread(base + offsets), room if room.min() < size else None)

@@ -26,7 +26,7 @@ def _service(architecture: Architecture, size: int, writing: bool) -> tuple[int,
     return banks, np.arange(architecture.lanes).reshape(-1, together)
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=128)
 def _extra_cycles(architecture: Architecture, addresses: bytes, size: int, writing: bool) -> int:
     banks, groups = _service(architecture, size, writing)
     starts = np.frombuffer(addresses, np.int32).reshape(-1, architecture.lanes)[:, groups, None]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from roller.emulator.errors import Fault
 from roller.emulator.isa import syntax, transfers
 from roller.emulator.isa.addressing import Place, locator
 from roller.emulator.isa.control import device_scope, store_queue
@@ -54,10 +53,10 @@ def fetch(waves: Waves, place: Place, size: int, active: Array | None, direct: b
 
 def deposit(waves: Waves, place: Place, data: Array, active: Array | None) -> None:
     batch = waves.batch
+    batch.events += 1
     if place.private:
         scatter(batch.scratch, transfers.active_lanes(waves, place.addresses), transfers.active_lanes(waves, data))
         return
-    batch.events += 1
     for part, lanes in _pieces(place, data.shape[-1], active):
         batch.memory.write(place.addresses + part.start, data[..., part], lanes)
         count = place.addresses.size if lanes is None else int(np.count_nonzero(lanes))
@@ -73,8 +72,7 @@ def scalar_load(decoder: Decoder, suffix: str) -> Run:
 
     def run(waves: Waves) -> None:
         addresses = base(waves) + offset(waves).astype(np.int64) * factor + immediate
-        if (misaligned := addresses % min(form.size, 4)).any():
-            raise Fault("a scalar load ignores the low address bits, and they are not zero", int(misaligned.argmax()))
+        transfers.require_alignment(addresses, min(form.size, 4), None)
         data = waves.batch.memory.read(addresses[:, 0], form.size)
         if waves.batch.visibility:
             waves.batch.visibility.load(waves.ids, addresses, form.size, np.ones(addresses.shape, bool), False)
@@ -113,7 +111,9 @@ def _load_to_lds(decoder: Decoder, space: str, form: transfers.Width) -> Run:
         data = fetch(waves, locate(waves), form.size, waves.active)
         if form.size < 4:
             data = transfers.extend(data, form)[..., None].view(np.uint8)
-        write_lds(waves, start(waves) + slots, data, begin(waves, "load"), waves.active)
+        addresses = start(waves) + slots
+        transfers.require_alignment(addresses, 4, waves.active)
+        write_lds(waves, addresses, data, begin(waves, "load"), waves.active)
 
     return run
 
@@ -168,6 +168,7 @@ def atomic(decoder: Decoder, space: str, suffix: str) -> Run:
         lanes = waves.lanes_on(next(_pieces(place, operation.size, waves.active))[1])
         if batch.visibility:
             batch.visibility.synchronise(waves.ids[lanes.any(axis=1)])
+        transfers.require_alignment(place.addresses, operation.size, lanes)
         before = batch.memory.read(place.addresses, operation.size, lanes)
         found = operation.apply(place.addresses[lanes], data(waves)[lanes], batch.memory.read, batch.memory.write)
         batch.events += not np.array_equal(before, batch.memory.read(place.addresses, operation.size, lanes))

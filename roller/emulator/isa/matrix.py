@@ -153,8 +153,9 @@ def multiply(decoder: Decoder, result: str, *shape_and_types: str) -> Run:
         waves.require_all_lanes()
         product = first(waves) @ second(waves).swapaxes(1, 2)
         by_lane = product.reshape(waves.count, -1, lanes // n, rows_per_turn, n).transpose(1, 3, 0, 2, 4)
-        total = by_lane.reshape(-1, *waves.shape) + addend(waves)
-        total = (total.astype(np.int64) if kind == "i32" else total).astype(dtype)
+        total, summand = np.empty(by_lane.shape, np.int64 if kind == "i32" else dtype), addend(waves)
+        np.add(by_lane, summand.reshape(by_lane.shape) if summand.size > 1 else summand, out=total, casting="unsafe")
+        total = total.astype(dtype, copy=False).reshape(-1, *waves.shape)
         if dtype.itemsize == 2:
             set_bytes(waves, target, total.transpose(1, 2, 0))
         else:

@@ -49,7 +49,7 @@ def writing_lanes(waves: Waves, addresses: Array) -> Array | None:
 
 
 def read_lds(waves: Waves, addresses: Array, size: int, ticket: int, active: Array | None) -> Array:
-    data = waves.batch.lds.read(Access(waves.ids, addresses, size, active), ticket)
+    data = waves.batch.lds.read(Access(waves.ids, ticket, addresses, size, active))
     waves.batch.stats.lds_bytes_read += data.size
     return data
 
@@ -57,7 +57,7 @@ def read_lds(waves: Waves, addresses: Array, size: int, ticket: int, active: Arr
 def write_lds(waves: Waves, addresses: Array, data: Array, ticket: int, active: Array | None) -> None:
     size = data.shape[-1]
     data = data.reshape(-1, size) if active is None else data[active]
-    waves.batch.lds.write(Access(waves.ids, addresses, size, active), data, ticket)
+    waves.batch.lds.write(Access(waves.ids, ticket, addresses, size, active), data)
     waves.batch.stats.lds_bytes_written += data.size
     waves.batch.events += 1
 
@@ -88,10 +88,9 @@ def transposed_read(decoder: Decoder, *sizes: str | None) -> Run:
 
     def run(waves: Waves) -> None:
         waves.require_all_lanes()
-        ticket = begin(waves, "lds", land.registers)
-        data = transfers.all_lanes(
-            waves, read_lds(waves, addresses(waves)[0], size, ticket, waves.active), waves.active
-        )
+        ticket, (each,) = begin(waves, "lds", land.registers), addresses(waves)
+        transfers.require_alignment(each, 4 if size == 12 else 8, waves.active)
+        data = transfers.all_lanes(waves, read_lds(waves, each, size, ticket, waves.active), waves.active)
         codes = formats.unpack(data, width).reshape(waves.count, -1)
         land.write(waves, formats.pack(codes.take(order, axis=1), width))
 
@@ -136,10 +135,12 @@ def atomic(decoder: Decoder, suffix: str) -> Run:
 
     def run(waves: Waves) -> None:
         lds, ticket = waves.batch.lds, begin(waves, "lds", land.registers if land else 0)
-        access = Access(waves.ids, addresses(waves)[0], form.size, waves.active)
-        if access.rows.size:
+        (each,) = addresses(waves)
+        transfers.require_alignment(each, form.size, waves.active)
+        access = Access(waves.ids, ticket, each, form.size, waves.active)
+        if not access.is_empty:
             data = transfers.active_lanes(waves, np.concatenate([read(waves) for read in sources], axis=-1))
-            starts = lds.atomic_starts(access, ticket)
+            starts = lds.written_starts(access, "updates")  # atomics do not race with each other
             found = operation.apply(starts, data, partial(gather, lds.data), partial(scatter, lds.data))
             waves.batch.events += not np.array_equal(found, gather(lds.data, starts, form.size))
             if land:

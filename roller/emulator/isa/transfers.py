@@ -33,6 +33,14 @@ def width(suffix: str) -> Width:
     return Width(int(names[0][1:]) // 8, names[0][0] == "i", int("hi" in parts) if "d16" in parts else None)
 
 
+def require_alignment(addresses: Array, size: int, active: Array | None) -> None:
+    """For the instructions that do not take any address."""
+    misaligned = addresses % size != 0
+    if (misaligned := misaligned if active is None else misaligned & active).any():
+        problem = f"misaligned access: {addresses[misaligned][0]:#x} is no multiple of {size}"
+        raise Fault(problem, int(misaligned.any(axis=1).argmax()))
+
+
 def extend(data: Array, form: Width) -> Array:
     """One or two loaded bytes for each lane, as a word."""
     return data.view(f"{'i' if form.signed else 'u'}{form.size}")[..., 0].astype(np.uint32)
