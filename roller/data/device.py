@@ -4,7 +4,6 @@ import functools
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from roller.data.packed import Packed, stored_size
 from roller.data.quantizer import Format, block_major
 from roller.ops import BlockQuantize, BlockScale, Command, SubTileTranspose, T_Store_Tiled, Tensor
 from roller.ops.layout import Layout
-from roller.ops.quantization import scale_shape
 from roller.ops.tags import Tag
 from roller.ops.types import UINT8, DataType, data_type
 from roller.program import Program, compile
@@ -25,68 +23,61 @@ from roller.runtime.libraries import library_of, place_of
 Window = tuple[range, range]
 
 
-@dataclass(frozen=True)
 class _Output:
-    """How to make one result, with its padding filled."""
+    """How to make one result on the device of `like`, with its padding filled."""
 
-    shape: tuple[int, ...]
-    dtype: DataType
-    layout: Layout
+    def __init__(self, like: Any, shape: tuple[int, ...], dtype: DataType, layout: Layout) -> None:
+        self.form, resolved = (shape, dtype, layout), layout.resolve(dtype)
+        rows, cols = _as_batch(shape)[-2:]
+        fills = [fill for _, fill, _ in storing.fills(resolved, rows, cols)]
+        fills = fills or [0] * (resolved.size(rows, cols) > rows * cols)
+        codes = np.repeat(np.array(fills, np.uint64), dtype.group) % (1 << dtype.bits)
+        fill_bytes = set(pack(codes.astype(dtype.code_dtype), dtype).tolist())
+        size = stored_size(shape, dtype, layout)
+        self._allocate = library_of(like).allocator(like, (size,), UINT8, min(fill_bytes, default=None))
+        self._has_pattern = len(fill_bytes) > 1
 
-    @functools.cached_property
-    def nbytes(self) -> int:
-        return stored_size(self.shape, self.dtype, self.layout)
-
-    @functools.cached_property
-    def fill_bytes(self) -> frozenset[int]:
-        """The bytes that its padding is made of."""
-        rows, cols = _as_batch(self.shape)[-2:]
-        resolved = self.layout.resolve(self.dtype)
-        fills = [fill for _, fill, _ in storing.fills(resolved, rows, cols)] or [0] * (
-            resolved.size(rows, cols) > rows * cols
-        )
-        codes = (np.repeat(np.array(fills, np.uint64), self.dtype.group) % (1 << self.dtype.bits)).astype(
-            self.dtype.code_dtype
-        )
-        return frozenset(pack(codes, self.dtype).tolist())
-
-    def allocate(self, like: Any) -> Packed:
-        if len(self.fill_bytes) > 1:
-            data = _upload(like, storing.blank(_as_batch(self.shape), self.dtype, self.layout.resolve(self.dtype)))
-        else:
-            data = library_of(like).allocator(like, (self.nbytes,), UINT8, min(self.fill_bytes, default=None))()
-        return Packed.unchecked(data, self.shape, self.dtype, self.layout)
+    def allocate(self, like: Any) -> Any:
+        if not self._has_pattern:
+            return self._allocate()
+        shape, dtype, layout = self.form
+        return _upload(like, storing.blank(_as_batch(shape), dtype, layout.resolve(dtype)))
 
 
-_output = functools.lru_cache(1024)(_Output)
+class Job:
+    """A program with its outputs, for any bytes of one shape, type, layout and device. It keeps no array alive."""
+
+    def __init__(self, program: Program, source: Packed, outputs: Sequence[_Output]) -> None:
+        self._program, self._outputs, cmd = program, outputs, program.command
+        shapes = [source.shape, *(output.form[0] for output in outputs)]
+        layouts = [source.resolved, *(layout.resolve(dtype) for _, dtype, layout in (o.form for o in outputs))]
+        self._arguments = [
+            (name, (_as_batch(shape), cmd.dtype(name), layout))
+            for name, shape, layout in zip(cmd.tensors, shapes, layouts, strict=True)
+        ]
+        self._is_empty = 0 in shapes[-1]
+
+    def __call__(self, data: Any) -> list[Packed]:
+        made = [output.allocate(data) for output in self._outputs]
+        if not self._is_empty:
+            arrays = zip(self._arguments, (data, *made), strict=True)
+            self._program(**{name: Packed.unchecked(array, *form) for (name, form), array in arrays})
+        return [Packed.unchecked(array, *output.form) for array, output in zip(made, self._outputs, strict=True)]
 
 
-def lay_out(source: Packed, layout: Layout, window: Window | None = None, target: str | None = None) -> Packed:
-    """`source`, or a window of its matrices, in `layout`."""
+def copying(source: Packed, layout: Layout, window: Window | None = None, target: str | None = None) -> Job:
+    """Gives `source`, or a window of its matrices, in `layout`."""
     shape = (*source.shape[:-2], *map(len, window)) if window else source.shape
-    result = _output(shape, source.dtype, layout).allocate(source.data)
-    if result.size:
-        bits = _raw_type(source.dtype)
-        program = _copying(bits, source.resolved, result.resolved, source.ndim > 2, window, target or _target(source))
-        program(source=_argument(source, bits), result=_argument(result, bits))
-    return result
+    dtype, resolved = _raw_type(source.dtype), layout.resolve(source.dtype)
+    program = _copying(dtype, source.resolved, resolved, source.ndim > 2, window, target or _target(source))
+    return Job(program, source, [_Output(source.data, shape, source.dtype, layout)])
 
 
-def quantize(
-    source: Packed, form: Format, axes: tuple[int, ...], target: str | None = None
-) -> list[tuple[Packed, Packed]]:
-    """Elements and scales for blocks along each of `axes`, from one Command."""
-    pairs, arguments = [], {"source": _argument(source, source.dtype)}
-    for axis in axes:
-        layout = block_major(axis)
-        elements = _output(source.shape, form.dtype, layout).allocate(source.data)
-        scales = _output(scale_shape(source.shape, axis, form.block), form.scale_type, layout).allocate(source.data)
-        arguments[f"elements{-axis}"] = _argument(elements, form.dtype)
-        arguments[f"scales{-axis}"] = _argument(scales, form.scale_type)
-        pairs.append((elements, scales))
-    if source.size:
-        _quantizing(source.dtype, source.resolved, source.ndim > 2, form, axes, target or _target(source))(**arguments)
-    return pairs
+def quantizing(source: Packed, form: Format, axes: tuple[int, ...], target: str | None = None) -> Job:
+    """Gives elements, then scales, for blocks along each of `axes`."""
+    program = _quantizing(source.dtype, source.resolved, source.ndim > 2, form, axes, target or _target(source))
+    forms = [result for axis in axes for result in form.results(source.shape, axis)]
+    return Job(program, source, [_Output(source.data, *result) for result in forms])
 
 
 def dequantize(
@@ -95,7 +86,7 @@ def dequantize(
     forms = tuple((packed.dtype, packed.resolved) for packed in (elements, scales))
     target = target or _target(elements if elements.on_device else scales)
     program = _dequantizing(forms, elements.ndim > 2, _block_shape(axis, block), dtype, target)
-    result = program(elements=_argument(elements, elements.dtype), scales=_argument(scales, scales.dtype))
+    result = program(elements=_argument(elements), scales=_argument(scales))
     return result.reshape(elements.shape)
 
 
@@ -143,7 +134,6 @@ def _declare(cmd: Command, name: str, dtype: DataType, layout: Layout, batch: bo
     return tensor if layout.is_plain else cmd.add(SubTileTranspose(tensor, layout))
 
 
-@functools.cache
 def _raw_type(dtype: DataType) -> DataType:
     """Bits are copied as integers where there is one of the width, so that one kernel serves every type of it."""
     return data_type(dtype.code_dtype) if dtype.group == 1 else dtype
@@ -154,8 +144,8 @@ def _as_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (math.prod(shape[:-2]), *shape[-2:]) if len(shape) > 2 else (1,) * (2 - len(shape)) + shape
 
 
-def _argument(packed: Packed, dtype: DataType) -> Packed:
-    return Packed.unchecked(packed.data, _as_batch(packed.shape), dtype, packed.resolved)
+def _argument(packed: Packed) -> Packed:
+    return Packed.unchecked(packed.data, _as_batch(packed.shape), packed.dtype, packed.resolved)
 
 
 def _target(packed: Packed) -> str:

@@ -1,4 +1,4 @@
-"""Block quantisation compiled for this CPU. It holds no rule of its own: its tables come from the definition."""
+"""Block quantisation compiled for this CPU. The rules for scales are tables made from their definition."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from roller.data.bits import Bytes, byte_count, store_packed
 from roller.data.native import compile_function, loop, shuffle
 from roller.ops.layout import Layout
 from roller.ops.layouts import plain
-from roller.ops.quantization import divisors, scale_codes
+from roller.ops.quantization import divisors, scale_codes, scale_shape
 from roller.ops.types import BF16, E8M0, FP16, FP32, DataType
 
 SOURCE_TYPES = (FP32, FP16, BF16)
@@ -24,6 +24,11 @@ class Format:
     block: int
     scale_type: DataType
     mode: str | None
+
+    def results(self, shape: tuple[int, ...], axis: int) -> list[tuple[tuple[int, ...], DataType, Layout]]:
+        """The shape, type and layout of the elements, and of the scales."""
+        layout = block_major(axis)
+        return [(shape, self.dtype, layout), (scale_shape(shape, axis, self.block), self.scale_type, layout)]
 
 
 def block_major(axis: int) -> Layout:
@@ -41,19 +46,19 @@ def quantize_rows(values: NDArray[Any], source: DataType, form: Format, elements
 
 @functools.cache
 def _tables(form: Format) -> tuple[NDArray[Any], ...]:
-    """Tables over float32 bit patterns, whose top 16 bits decide nearly everything."""
+    """The scale by the top 16 bits of amax, where the next scale begins, and each scale's factor."""
 
     def scale_of(bits: NDArray[Any]) -> NDArray[np.uint8]:
         return scale_codes(FP32.decode(bits), form.dtype, form.scale_type, form.mode)
 
-    tops = np.arange(1 << 16, dtype=np.uint32) << 16
+    tops = np.arange(1 << 15, dtype=np.uint32) << 16
     last_amax = np.zeros(256, np.uint32)  # the largest that gets each scale, by bisection
     for bit in reversed(range(31)):
         tried = last_amax | 1 << bit
         last_amax = np.where(scale_of(tried) <= np.arange(256), tried, last_amax)
     divide_by = divisors(np.arange(256), form.scale_type)
     factors = (1 / divide_by if form.scale_type is E8M0 else divide_by).astype(np.float32)
-    return scale_of(tops), last_amax, factors, form.dtype.encode(FP32.decode(tops))
+    return scale_of(tops), last_amax, factors
 
 
 def _widen(source: DataType, n: int) -> list[str]:
@@ -70,6 +75,39 @@ def _widen(source: DataType, n: int) -> list[str]:
         f"%halves = load <{n} x half>, ptr %block, align 1",
         f"%wide = fpext <{n} x half> %halves to <{n} x float>",
         f"%bits = bitcast <{n} x float> %wide to <{n} x i32>",
+    ]
+
+
+def _encode(dtype: DataType, n: int) -> list[str]:
+    """`dtype.encode` of the floats %scaled, as the bytes %codes."""
+    ints, floats, dropped = f"<{n} x i32>", f"<{n} x float>", FP32.mantissa_bits - dtype.mantissa_bits
+    largest, smallest, infinity = FP32.encode([dtype.largest, 2.0**dtype.min_exponent, np.inf]).tolist()
+    nan_code = dtype.encode(np.nan)
+    signed_zero = "false" if dtype.nan == "negative_zero" else "true"
+    return [
+        f"%x = bitcast {floats} %scaled to {ints}",
+        f"%size = and {ints} %x, splat (i32 2147483647)",
+        f"%kept = call {ints} @llvm.smin.v{n}i32({ints} %size, {ints} splat (i32 {largest}))",
+        f"%normal = call {ints} @llvm.smax.v{n}i32({ints} %kept, {ints} splat (i32 {smallest}))",
+        f"%binade = and {ints} %normal, splat (i32 {infinity})",
+        # Adding a power of two whose last bit is worth one step of the narrow type rounds to nearest even.
+        f"%big = add {ints} %binade, splat (i32 {dropped << FP32.mantissa_bits})",
+        *(f"%{name}.float = bitcast {ints} %{name} to {floats}" for name in ("kept", "big")),
+        f"%sum.float = fadd {floats} %kept.float, %big.float",
+        f"%sum = bitcast {floats} %sum.float to {ints}",
+        f"%steps = sub {ints} %sum, %big",
+        f"%above = sub {ints} %binade, splat (i32 {smallest})",
+        f"%first = lshr {ints} %above, splat (i32 {dropped})",
+        f"%unsigned = add {ints} %first, %steps",
+        f"%shifted = lshr {ints} %x, splat (i32 {FP32.bits - dtype.bits})",
+        f"%sign = and {ints} %shifted, splat (i32 {1 << dtype.bits - 1})",
+        f"%signed = or {ints} %unsigned, %sign",
+        f"%nonzero = icmp ne {ints} %unsigned, zeroinitializer",
+        f"%has_sign = or <{n} x i1> %nonzero, splat (i1 {signed_zero})",
+        f"%number = select <{n} x i1> %has_sign, {ints} %signed, {ints} %unsigned",
+        f"%is_nan = icmp sgt {ints} %size, splat (i32 {infinity})",
+        f"%wide_codes = select <{n} x i1> %is_nan, {ints} splat (i32 {nan_code}), {ints} %number",
+        f"%codes = trunc {ints} %wide_codes to <{n} x i8>",
     ]
 
 
@@ -104,23 +142,8 @@ def _compile(source: DataType, dtype: DataType, n: int, by_reciprocal: bool) -> 
         f"%floats = bitcast {ints} %bits to {floats}",
         # A float32 quotient is never rounded onto a tie of the narrow type, so rounding it again is exact.
         f"%scaled = {'fmul' if by_reciprocal else 'fdiv'} {floats} %floats, %each",
-        # The top 16 bits, with the lowest set if any bit below them is: enough to round to 8 bits or fewer.
-        f"%scaled.bits = bitcast {floats} %scaled to {ints}",
-        f"%tail = and {ints} %scaled.bits, splat (i32 65535)",
-        f"%carried = add {ints} %tail, splat (i32 65535)",
-        f"%sticky = or {ints} %scaled.bits, %carried",
-        f"%keys = lshr {ints} %sticky, splat (i32 16)",
-        f"store {ints} %keys, ptr %key_buffer",
+        *_encode(dtype, n),
     ]
-    for i in range(n):
-        body += [
-            f"%key{i}.at = getelementptr i32, ptr %key_buffer, i64 {i}",
-            f"%key{i} = load volatile i32, ptr %key{i}.at",  # cheaper than taking lanes out of a register
-            f"%index{i} = zext i32 %key{i} to i64",
-            *_look_up(f"%code{i}", "i8", "%code_of_key", f"i64 %index{i}"),
-            f"%codes{'' if i == n - 1 else i} = insertelement <{n} x i8> {f'%codes{i - 1}' if i else 'poison'}, "
-            f"i8 %code{i}, i32 {i}",
-        ]
     matrices = ("%values", "%elements", "%scales")
     row = [
         *(f"{m}.start = mul i64 %i, {m}.pitch\n{m}.row = getelementptr i8, ptr {m}, i64 {m}.start" for m in matrices),
@@ -128,6 +151,6 @@ def _compile(source: DataType, dtype: DataType, n: int, by_reciprocal: bool) -> 
     ]
     arguments = [
         *(argument for m in matrices for argument in (f"ptr {m}", f"i64 {m}.pitch")),
-        *("i64 %rows", "i64 %blocks", "ptr %scale_of_top", "ptr %last_amax", "ptr %factors", "ptr %code_of_key"),
+        *("i64 %rows", "i64 %blocks", "ptr %scale_of_top", "ptr %last_amax", "ptr %factors"),
     ]
-    return compile_function(arguments, [f"%key_buffer = alloca {ints}", *loop("i", "%rows", row)])
+    return compile_function(arguments, loop("i", "%rows", row))

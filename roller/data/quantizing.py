@@ -2,16 +2,17 @@
 
 import itertools
 import math
+from collections.abc import Hashable
 from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from roller.data import native, storing
+from roller.data import native, recall, storing
 from roller.data.arrays import host_array, on_device
 from roller.data.bits import Bytes, byte_count, pack
 from roller.data.packed import Packed
-from roller.data.quantizer import SOURCE_TYPES, Format, block_major, quantize_rows
+from roller.data.quantizer import SOURCE_TYPES, Format, quantize_rows
 from roller.data.swizzle import as_packed
 from roller.ops.errors import RollerError
 from roller.ops.expr import ceil_div, round_up
@@ -44,8 +45,15 @@ def quantize(
     Both are plain Packed with `axis` contiguous. `mode` picks the e8m0 scale: "floor" (the default), "rceil", "even" or
     "ceil". `axis="both"` reads `x` once and returns two such pairs: blocks along each row, then down each column.
     """
-    form = Format(data_type(dtype), block, data_type(scale_type), mode)
-    check_format(form.dtype, block, form.scale_type, mode)
+    key = recall.signature(x, dtype, axis, block, scale_type, mode)
+    results = recall.repeat(key, x) or _quantize(
+        x, Format(data_type(dtype), block, data_type(scale_type), mode), axis, key
+    )
+    return tuple(results) if len(results) == 2 else (tuple(results[:2]), tuple(results[2:]))
+
+
+def _quantize(x: Any, form: Format, axis: object, key: Hashable | None) -> list[Packed]:
+    check_format(form.dtype, form.block, form.scale_type, form.mode)
     if isinstance(x, Packed) and not x.on_device:
         x = np.asarray(x)
     is_on_device = isinstance(x, Packed) or on_device(x)
@@ -57,16 +65,11 @@ def quantize(
     if is_on_device:
         from roller.data import device
 
-        pairs = device.quantize(as_packed(values, what="x"), form, axes)
-    else:
-        pairs = [
-            (
-                Packed(elements, shape, form.dtype, block_major(along)),
-                Packed(scales, scale_shape(shape, along, block), form.scale_type, block_major(along)),
-            )
-            for along, (elements, scales) in zip(axes, _on_host(np.atleast_2d(values), source, form, axes), strict=True)
-        ]
-    return pairs[0] if len(pairs) == 1 else tuple(pairs)
+        packed = as_packed(values, what="x")
+        return recall.run_and_remember(key, device.quantizing(packed, form, axes), packed)
+    stored = itertools.chain(*_on_host(np.atleast_2d(values), source, form, axes))
+    forms = (result for along in axes for result in form.results(shape, along))
+    return [Packed(data, *result) for data, result in zip(stored, forms, strict=True)]
 
 
 def _block_axis(axis: object, shape: tuple[int, ...]) -> int:

@@ -17,7 +17,8 @@ Offsets = NDArray[np.int64]
 _VECTOR_BYTES = 16
 _WIDEST_COPY = 64
 _PAGE_BYTES = 4096
-_BLOCKS_AHEAD = 1  # a block reads more rows at once than the hardware prefetcher follows
+_MOST_PAGES_AHEAD = 192  # a block that reads more would push its own lines out of the cache
+_BLOCKS_AHEAD = 2  # a block reads more rows at once than the hardware prefetcher follows
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,10 @@ def block_move(sources: Offsets, destinations: Offsets) -> BlockMove:
 
 def _ordered(width: int, places: Offsets, bundles: Offsets) -> BlockMove:
     """Bundles follow the side that is spread over more pages, whose cache lines would not last until a second visit."""
-    scattered = max(np.hsplit(bundles, 2), key=lambda side: len(np.unique(side // _PAGE_BYTES)))
-    return BlockMove(_compile(width, tuple(places.tolist())), bundles[np.argsort(scattered[:, 0], kind="stable")])
+    read, written = (len(np.unique(side // _PAGE_BYTES)) for side in np.hsplit(bundles, 2))
+    scattered = bundles[:, 0 if read >= written else bundles.shape[1] // 2]
+    function = _compile(width, tuple(places.tolist()), _BLOCKS_AHEAD if read <= _MOST_PAGES_AHEAD else 0)
+    return BlockMove(function, bundles[np.argsort(scattered, kind="stable")])
 
 
 def _in_whole_vectors(ascending: Offsets, width: int) -> bool:
@@ -105,7 +108,7 @@ def _butterfly(width: int, places: tuple[int, ...]) -> tuple[list[str], list[str
 
 
 @functools.cache
-def _compile(width: int, places: tuple[int, ...]) -> Callable[..., None]:
+def _compile(width: int, places: tuple[int, ...], ahead: int) -> Callable[..., None]:
     count, vector = len(places) // width, f"<{width} x i8>"
 
     def address(name: str, base: str, table: str, columns: int, row: str, column: int) -> list[str]:
@@ -129,7 +132,7 @@ def _compile(width: int, places: tuple[int, ...]) -> Callable[..., None]:
     block = [
         *address("%from", "%source", "%origins", 2, "%block", 0),
         *address("%to", "%destination", "%origins", 2, "%block", 1),
-        f"%later = add i64 %block, {_BLOCKS_AHEAD}",
+        f"%later = add i64 %block, {ahead}",
         "%last = sub i64 %blocks, 1",
         "%fetched = call i64 @llvm.smin.i64(i64 %later, i64 %last)",
         *address("%ahead", "%source", "%origins", 2, "%fetched", 0),

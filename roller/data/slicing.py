@@ -47,10 +47,12 @@ def _window(packed: Packed, rows: range, cols: range) -> Packed:
     resolved = layout.resolve(packed.dtype)
     if (span := _own_bytes(packed, resolved, rows, cols)) is not None:
         data = packed.data[span]
+    elif 0 in shape:
+        data = packed.data[:0]
     elif packed.on_device:
         from roller.data import device
 
-        data = device.lay_out(packed, layout, (rows, cols)).data
+        data = device.copying(packed, layout, (rows, cols))(packed.data)[0].data
     else:
         data = storing.convert(packed.data, packed.shape, packed.dtype, packed.resolved, resolved, (rows, cols))
     return Packed(data, shape, packed.dtype, layout)

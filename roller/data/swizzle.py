@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from roller.data import storing
+from roller.data import recall, storing
 from roller.data.arrays import holds_pairs, host_array, is_column_major, on_device
 from roller.data.packed import Packed, stored_size
 from roller.ops.errors import RollerError
@@ -20,6 +20,9 @@ def preSwizzle(data: Any, layout: Layout | str, dtype: object = None) -> Packed:
     A Packed is converted from the layout that it is in, so nothing is ever shuffled twice, and `layouts.plain()` undoes
     any layout. uint8 data is raw bits; `dtype`, or a layout from `cmd.layout`, says if they are fp4 or fp6.
     """
+    key = recall.signature(data, layout, dtype)
+    if results := recall.repeat(key, data):
+        return results[0]
     layout = as_layout(layout)
     if len(np.shape(data)) < 2:
         raise RollerError(f"a layout acts on the last two axes, but the data has shape {tuple(np.shape(data))}")
@@ -40,7 +43,7 @@ def preSwizzle(data: Any, layout: Layout | str, dtype: object = None) -> Packed:
     if source.on_device:
         from roller.data import device
 
-        return device.lay_out(source, layout)
+        return recall.run_and_remember(key, device.copying(source, layout), source)[0]
     stored = storing.convert(source.data, source.shape, wanted, source.resolved, resolved)
     return Packed(stored, source.shape, wanted, layout)
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from roller import Layout, Packed, dequantize, layouts, preSwizzle, quantize
-from roller.data import as_packed, device
+from roller.data import as_packed, device, recall
 from roller.data.quantizer import Format
 from roller.ops.layout_text import as_layout
 from roller.ops.types import BF6, BF8, BF16, E4M3, E5M3, E8M0, FP4, FP6, FP8, FP16, FP32, UINT8
+from roller.program import Program
 from roller.testing.layouts import random_layout
 from tests.data_tests.models import random_codes
 from tests.data_tests.test_quantize import hard_values
@@ -59,23 +60,36 @@ def assert_same(got, expected):
 @conversions
 def test_the_copy_command(target, old, new, dtype, shape):
     source = stored(old, dtype, shape)
-    assert_same(device.lay_out(source, as_layout(new), target=target), preSwizzle(source, new))
+    assert_same(device.copying(source, as_layout(new), target=target)(source.data)[0], preSwizzle(source, new))
 
 
 def test_the_copy_command_takes_a_window(target):
     source = stored("aiter_weight", FP4, (64, 256))
-    shard = device.lay_out(source, source.layout, (range(16, 48), range(64, 192)), target)
+    (shard,) = device.copying(source, source.layout, (range(16, 48), range(64, 192)), target)(source.data)
     assert_same(shard, source[16:48, 64:192])
 
 
 @formats
 def test_the_quantize_command(target, source, form, axes, shape):
     x = values(source, shape)
-    for axis, pair in zip(axes, device.quantize(as_packed(x), form, axes, target), strict=True):
-        for got, expected in zip(
-            pair, quantize(x, form.dtype, axis, form.block, form.scale_type, form.mode), strict=True
-        ):
-            assert_same(got, expected)
+    packed = as_packed(x)
+    on_host = [p for axis in axes for p in quantize(x, form.dtype, axis, form.block, form.scale_type, form.mode)]
+    for got, expected in zip(device.quantizing(packed, form, axes, target)(packed.data), on_host, strict=True):
+        assert_same(got, expected)
+
+
+def test_a_repeated_call_passes_the_same_arguments_without_checking_again(monkeypatch):
+    torch, calls, checks = pytest.importorskip("torch"), [], []
+    monkeypatch.setattr(recall, "_calls", {})
+    monkeypatch.setattr(device, "_target", lambda packed: checks.append(packed) or "sm_90a")
+    monkeypatch.setattr(Program, "__call__", lambda _, **arguments: calls.append(repr(arguments)))
+    x = torch.empty(2, 64, 128, dtype=torch.bfloat16, device="meta")
+    for call in (lambda x: preSwizzle(x, "hipblaslt(bf16)"), lambda x: quantize(x, "fp4", "both")):
+        checks.clear()
+        assert repr(call(x)) == repr(call(x.clone())) and calls[-1] == calls[-2] and len(checks) == 1
+        call(x.mT.contiguous().mT)
+        call(x[:1])
+        assert len(set(calls[-3:])) == len(checks) == 3
 
 
 @pytest.mark.parametrize(("dtype", "axis", "shape"), [(FP4, -1, (2, 2, 20, 70)), (FP8, -2, (70, 40))], ids=str)
@@ -108,7 +122,7 @@ def test_quantize_stays_on_the_device(torch, source, form, axes, shape):
     x = values(source, shape)
     tensor = torch.from_numpy(x.view(source.code_dtype)).view(getattr(torch, source.numpy.name)).cuda()
     for axis in axes:
-        for on_device in (tensor, tensor.mT.contiguous().mT):
+        for on_device in (tensor, tensor.clone(), tensor.mT.contiguous().mT):
             pairs = (quantize(v, form.dtype, axis, form.block, form.scale_type, form.mode) for v in (on_device, x))
             for got, expected in zip(*pairs, strict=True):
                 assert got.data.is_cuda

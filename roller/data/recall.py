@@ -1,0 +1,32 @@
+"""Remembers what a call on a device tensor came to, since checking it again would take as long as its kernel."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from roller.data.arrays import flat_bytes, is_torch
+from roller.data.packed import Packed
+
+Run = Callable[[Any], list[Packed]]
+_MOST_CALLS = 4096
+_calls: dict[Hashable, Run] = {}
+
+
+def signature(x: Any, *arguments: object) -> Hashable | None:
+    """All that decides a call on a contiguous torch tensor on a device; None for anything else."""
+    if not is_torch(x) or x.is_cpu or not x.is_contiguous():
+        return None
+    return (x.shape, x.dtype, x.device, *arguments) if all(argument.__hash__ for argument in arguments) else None
+
+
+def repeat(key: Hashable | None, x: Any) -> list[Packed] | None:
+    run = _calls.get(key)
+    return run(flat_bytes(x, "the data")) if run else None
+
+
+def run_and_remember(key: Hashable | None, run: Run, source: Packed) -> list[Packed]:
+    results = run(source.data)
+    if key is not None and not source.layout.transposed:  # else the bytes are a copy, not the tensor's own
+        if len(_calls) >= _MOST_CALLS:
+            _calls.clear()
+        _calls[key] = run
+    return results
