@@ -4,8 +4,6 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from roller.emulator.errors import EmulatorError, Fault
 from roller.emulator.isa import decode
 from roller.emulator.listing import Kernel
@@ -46,7 +44,7 @@ class Scheduler:
                     raise self._deadlock()
                 events, self.ready, self.blocked = self.batch.events, self.blocked, {}
             position = min(self.ready)
-            waves = self.batch.view(self.ready.pop(position))
+            waves = self.batch.view(self.ready.pop(position) | self.blocked.pop(position, 0))
             try:
                 self._advance(waves, position)
             except Fault as fault:
@@ -60,8 +58,6 @@ class Scheduler:
         if start >= len(steps):
             raise Fault("the wave ran past the last instruction")
         stop = min((other for other in (*self.ready, *self.blocked) if other > start), default=len(steps))
-        if start in self.blocked:
-            waves = batch.view(waves.bits | self.blocked.pop(start))
         waves.refresh_exec()
         for position in range(start, stop):
             batch.instruction = instruction = instructions[position]
@@ -128,7 +124,7 @@ class Scheduler:
 
     def _describe(self, wave: int) -> str:
         group, member = divmod(wave, self.batch.shape.waves_per_group)
-        return f"wave {member} of workgroup {tuple(np.asarray(self.batch.groups[group]).tolist())}"
+        return f"wave {member} of workgroup {tuple(self.batch.groups[group].tolist())}"
 
 
 def _add(table: dict[int, int], position: int, bits: int) -> None:
