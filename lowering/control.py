@@ -331,6 +331,10 @@ class Arrive(Node):
     mailbox: "Shared"
 
 
+class Follow(Node):
+    """Waits for the previous kernel, which may still be running. No access to global memory may come before it."""
+
+
 class KeepOrder(Node):
     """No instruction may be scheduled across this."""
 

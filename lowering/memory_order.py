@@ -1,6 +1,7 @@
 """In what order a tile's elements lie in global memory, and how threads share a tile so as to follow it."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from roller.lowering.control import Copy, View
 from roller.lowering.copies import vector_values
@@ -11,6 +12,7 @@ from roller.ops.types import DataType
 
 Order = tuple[Digits, DataType]
 
+SECTOR_BYTES = 32  # the least that memory moves
 _LARGE_SIZE = 3 << 14  # stands in for sizes and strides, which are known only at launch
 
 
@@ -39,6 +41,12 @@ def orders_of(kernel: KernelGraph, copies: Iterable[Copy]) -> list[Order]:
     return [(memory_order(kernel, view), view.memory.dtype) for view in views if view.memory]
 
 
+def run_bytes(fragment: Fragment, order: Digits, dtype: DataType, lanes: int) -> int:
+    """The adjacent bytes that one access of a wave covers."""
+    vector = tuple(takewhile(fragment.registers.__contains__, leading(order, vector_values(dtype))))
+    return count(takewhile((vector + leading(fragment.threads, lanes)).__contains__, order)) * dtype.bits // 8
+
+
 def copy_fragment(
     orders: Sequence[Order],
     tile: Digits,
@@ -46,18 +54,22 @@ def copy_fragment(
     lanes: int,
     held: Iterable[Digit] = (),
     reduced: Iterable[Digit] = (),
+    followed: Order | None = None,
 ) -> Fragment:
     """Lets each thread hold whole vectors of every tensor, and keeps a wave's accesses to the largest together.
 
-    A thread holds at least the digits `held`. The digits `reduced` stay within a wave, if they fit.
+    A thread holds at least the digits `held`. The digits `reduced` stay within a wave, if they fit. Given the order
+    of a tensor that must be `followed`, lanes follow that, and no other's vector may come between them.
     """
     orders = sorted(orders, key=lambda order: -count(order[0]) * order[1].bits)
-    main = orders[0][0]
+    main, main_type = followed or orders[0]
+    for_lanes = without(leading(main, vector_values(main_type, 128)), leading(main, vector_values(main_type)))
     kept = [*held, *(digit for order, dtype in orders for digit in leading(order, dtype.group))]
     room = max(count(tile) // threads, 1)
     for size_bytes in (4, 8, 16):
         for order, dtype in orders:
-            wider = list(dict.fromkeys([*kept, *leading(order, vector_values(dtype, size_bytes))]))
+            vector = leading(order, vector_values(dtype, size_bytes))
+            wider = list(dict.fromkeys([*kept, *takewhile(lambda d: not (followed and d in for_lanes), vector)]))
             if count(wider) <= room and count(order) * 8 >= count(main):  # scales are too few to matter
                 kept = wider
     partners = without(dict.fromkeys(reduced), kept)

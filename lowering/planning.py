@@ -18,6 +18,7 @@ Stage = tuple[Choice, ...]  # independent work that shares a launch
 
 
 _OF_ONE_UNIT = ("wave_m", "wave_n", "wave_k", "mac_k", "stages", "accumulate")
+_THIN_TILE = 2048
 _FOLDS_FROM = 64  # with no more rows or columns than this, reading the weights is all the work
 
 
@@ -45,7 +46,11 @@ class _Planner:
 
     def product(self, job: Job) -> tuple[tuple[Job, ...], Job]:
         """The jobs that rewrite a product's operands, and the product's own."""
-        return relayout(with_defaults(widen(job, self.target), self.target, self.symbols), self.target)
+        makers, job = relayout(with_defaults(widen(job, self.target), self.target, self.symbols), self.target)
+        if job.parameters.number("mac_m") <= _FOLDS_FROM:  # few rows: thin tiles end sooner
+            thin = Parameters(mac_m=1, mac_n=_THIN_TILE)
+            makers = tuple(replace(x, parameters=thin) if x.size("m") == job.size("m") else x for x in makers)
+        return makers, job
 
     def is_worth_folding(self, job: Job) -> bool:
         rows, cols, depth = (self.symbols.value(job.size(axis)) for axis in "mnk")

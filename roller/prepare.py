@@ -18,7 +18,7 @@ def prepare(b: Any, scale_b: Any = None, target: str | None = None) -> tuple[Pac
     weights = b if isinstance(b, Packed) else as_packed(b, None, "N", "b")
     if not weights.dtype.is_float or len(weights.shape) < 2:
         raise RollerError(f"b must be a K x N matrix of floats, not {weights.dtype} of shape {weights.shape}")
-    data = preSwizzle(weights, prepared.data_layout(table, weights.dtype, weights.shape[-2]).T)
+    data = preSwizzle(weights, prepared.data_layout(table, weights.dtype).T)
     if scale_b is None:
         return data, None
     scales = scale_b if isinstance(scale_b, Packed) else as_packed(scale_b, None, "N", "scale_b")

@@ -45,7 +45,7 @@ def _tile(job: Job, lengths: tuple[tuple[str, int], ...], threads: int, lanes: i
     orders = [(_order(place, reach), place.memory.dtype) for place in job.places]
     orders.sort(key=lambda order: -count(order[0]) * order[1].bits)
     large = [(order, dtype) for order, dtype in orders if count(order) * 8 >= count(orders[0][0])]
-    values = threads * min(max(128 // dtype.bits for _, dtype in large) * 2, 32)
+    values = threads * min(max(128 // dtype.bits for _, dtype in large) * 2, 64)
 
     def cover(some: Digits, most: int) -> None:
         for digit in some:

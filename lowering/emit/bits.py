@@ -48,6 +48,24 @@ def float_of(code: Builder, piece: Piece) -> Value:
     return code.bitcast(code.lane(piece.holder, piece.bit // 32), FLOAT)
 
 
+def _permuted(code: Builder, first: Value, second: Value, picks: Sequence[int]) -> Value:
+    """Four of the eight bytes of two words."""
+    a, b = (code.bitcast(word, "<4 x i8>") for word in (first, second))
+    mask = ", ".join(f"i32 {pick}" for pick in picks)
+    return code.bitcast(code.pure(a.type, f"shufflevector {a}, {b}, <4 x i32> <{mask}>"), I32)
+
+
+def _gathered_bytes(code: Builder, pieces: Sequence[Piece]) -> Value:
+    """Each first step also takes the neighbouring bytes along, so that a 4 x 4 transposition shares it."""
+    halves = []
+    for pair in (pieces[:2], pieces[2:]):
+        (a, a_bit), (b, b_bit) = (word_at(code, piece) for piece in pair)
+        flip, i, j = a_bit // 8 % 2, a_bit // 8, 4 + b_bit // 8
+        halves.append((_permuted(code, a, b, (i ^ flip, j ^ flip, i ^ flip ^ 1, j ^ flip ^ 1)), 2 * flip))
+    (low, at), (high, high_at) = halves
+    return _permuted(code, low, high, (at, at + 1, 4 + high_at, 5 + high_at))
+
+
 def pack(code: Builder, pieces: Sequence[Piece], bits: int) -> list[Value]:
     """The elements end to end, in i32 words. The bits past the last may be anything."""
     runs: list[list[tuple[Piece, int, int]]] = [[] for _ in range(-(-len(pieces) * bits // 32))]
@@ -64,6 +82,9 @@ def pack(code: Builder, pieces: Sequence[Piece], bits: int) -> list[Value]:
             done += length
     words = []
     for parts in runs:
+        if [(piece.bit % 8, length) for piece, length, _ in parts] == [(0, 8)] * 4:
+            words.append(_gathered_bytes(code, [piece for piece, _, _ in parts]))
+            continue
         word, *others = (_moved(code, piece, length, to, clean=len(parts) > 1) for piece, length, to in parts)
         for other in others:
             word = code.op("or", word, other)

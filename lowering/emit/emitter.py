@@ -56,7 +56,8 @@ class Emitter:
             with code.scope():
                 self.registers = {}
                 machine.enter(part.kernel)
-                machine.follow_predecessor()
+                if not control.find(part.kernel.body, control.Follow):
+                    machine.follow_predecessor()
                 self.body(part.kernel.body)
                 machine.leave()
             code.jump(done)
@@ -342,6 +343,7 @@ _RULES: dict[type[Node], Callable[[Emitter, Any], None]] = {
     control.If: Emitter.branch,
     control.Role: Emitter.role,
     control.Barrier: lambda emitter, node: emitter.machine.barrier(node),
+    control.Follow: lambda emitter, _: emitter.machine.follow_predecessor(),
     control.KeepOrder: lambda emitter, _: emitter.machine.keep_order(),
     **dict.fromkeys(control.Token.__subclasses__(), lambda emitter, node: emitter.machine.token(node)),
 }

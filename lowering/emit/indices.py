@@ -1,12 +1,12 @@
 """Index expressions as instructions. What depends on sizes alone is worked out on the host and passed in."""
 
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import lru_cache, reduce
 
 from roller.lowering.control import Bound
 from roller.lowering.emit.builder import I32, I64, TRUE, Builder, Value, integer
 from roller.lowering.symbols import is_symbol
-from roller.ops.expr import Atom, Expr, Index, constant_of, highest, lowest, rejoined, terms_of
+from roller.ops.expr import Atom, Expr, Index, constant_of, highest, known_factor, lowest, rejoined, terms_of, variables
 
 _INSTRUCTIONS = {"*": "mul", "//": "udiv", "%": "urem", "^": "xor"}
 
@@ -15,6 +15,24 @@ def width(*indices: Index | Atom) -> str:
     """The integer type that holds all of them."""
     ranges = [(x.low, x.high) if isinstance(x, Atom) else (lowest(x), highest(x)) for x in indices]
     return I32 if all(low >= -(2**31) and high < 2**31 for low, high in ranges) else I64
+
+
+@lru_cache(4096)
+def _by_stride(x: Index) -> tuple[Index, list[tuple[Index, Index]]]:
+    """Takes out the terms with a size or stride as a factor, as one (multiplier, factor) for each such factor."""
+    multipliers: dict[Index, Index] = {}
+    for atom, coefficient in terms_of(x):
+        known = [f for f in atom.operands if all(map(is_symbol, variables(f)))] if atom.kind == "*" else []
+        if 0 < len(known) < len(atom.operands):
+            stride, multiplier = _product(known), _product(f for f in atom.operands if f not in known) * coefficient
+            multipliers[stride] = multipliers.get(stride, 0) + multiplier
+            x -= multiplier * stride
+    common = {stride: known_factor(multiplier) for stride, multiplier in multipliers.items()}
+    return x, [(multipliers[stride] // factor, stride * factor) for stride, factor in common.items()]
+
+
+def _product(factors: Iterable[Index]) -> Index:
+    return reduce(lambda a, b: a * b, factors)
 
 
 class Indices:
@@ -35,15 +53,21 @@ class Indices:
     def value(self, x: Index, kind: str | None = None) -> Value:
         """Adds the terms that change least often first, so that their sum can leave a loop."""
         code, kind = self.code, kind or width(x)
-        x = rejoined(x)
+        x, by_stride = _by_stride(rejoined(x))
         ages = {name: age for age, name in enumerate(self.variables)}
-        terms = sorted(
-            terms_of(x), key=lambda term: max((ages.get(name, -1) for name in term[0].variables), default=-1)
-        )
+        terms: list[tuple[Atom | Index, Index]] = [*terms_of(x), *by_stride]
+
+        def age(term: tuple[Atom | Index, Index]) -> int:
+            names = term[0].variables if isinstance(term[0], Atom) else variables(term[0])
+            return max((ages.get(name, -1) for name in names), default=-1)
+
         total = None
-        for atom, coefficient in terms:
-            term = code.resize(self._atom(atom), kind, signed=atom.low < 0)
-            term = term if coefficient == 1 else code.op("mul", term, coefficient)
+        for factor, coefficient in sorted(terms, key=age):
+            if isinstance(factor, Atom):
+                term = code.resize(self._atom(factor), kind, signed=factor.low < 0)
+            else:
+                term = code.resize(self.value(factor), kind, signed=lowest(factor) < 0)
+            term = term if coefficient == 1 else code.op("mul", term, self.value(coefficient, kind))
             total = term if total is None else code.op("add", total, term)
         if total is None:
             return integer(constant_of(x), kind)

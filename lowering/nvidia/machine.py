@@ -143,6 +143,9 @@ class NvidiaMachine(Machine):
         arguments = [self._address_of(tile), self.argument(box.tensor_map, "ptr"), *coordinates]
         place = f"[$1, {{{', '.join(f'${2 + i}' for i in range(len(coordinates)))}}}]"
         name = f"cp.async.bulk.tensor.{len(coordinates)}d"
+        if box.only_hints:
+            self.ptx(f"{name.replace('bulk', 'bulk.prefetch')}.L2.global {place};", *arguments)
+            return
         if not loads:
             self.ptx(f"{name}.global.shared::cta.bulk_group {place}, [$0]; cp.async.bulk.commit_group;", *arguments)
             return

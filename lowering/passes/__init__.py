@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from roller.lowering.kernel_graph import KernelGraph
+from roller.lowering.passes.coalesce import coalesce_stores
 from roller.lowering.passes.instructions import choose_instructions
 from roller.lowering.passes.order import order
 from roller.lowering.passes.pipeline import pipeline
@@ -22,6 +23,7 @@ PASSES: tuple[Pass, ...] = (
     choose_instructions,
     stage_operands,
     stage_results,
+    coalesce_stores,
     resolve_indices,
     pipeline,
     vectorise,

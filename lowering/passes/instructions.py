@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from roller.lowering.control import Combine, Copy, Multiply, Node, View, find, rewrite
-from roller.lowering.fragments import REPLICA, Digits, Fragment, count, digits, spread, without
+from roller.lowering.copies import vector_values
+from roller.lowering.fragments import REPLICA, Digits, Fragment, count, digits, leading, spread, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.matching import instruction_of
-from roller.lowering.memory_order import copy_fragment, memory_order, orders_of
+from roller.lowering.memory_order import SECTOR_BYTES, copy_fragment, memory_order, orders_of
 from roller.lowering.shared import Shared
 from roller.lowering.target import MatrixInstruction
 from roller.ops.errors import RollerError
@@ -92,7 +93,21 @@ def _elementwise_fragment(kernel: KernelGraph) -> Fragment:
     combines = find(kernel.body, Combine)
     held = [digit for c in combines if c.op == "any" for digit in digits(c.axis, c.block)]
     reduced = [digit for c in combines for digit in digits(c.axis, c.block)]
-    return copy_fragment(orders, kernel.tile_digits("nkm"), kernel.threads, kernel.target.wave_size, held, reduced)
+    tile, lanes = kernel.tile_digits("nkm"), kernel.target.wave_size
+    stores = orders_of(kernel, [copy for copy in copies if copy.views[0] is copy.destination])
+    stored = max(stores, key=lambda order: count(order[0]) * order[1].bits)
+    large = [order for order in orders if len(order[0]) == len(tile)]
+    if stored not in large:
+        return copy_fragment(orders, tile, kernel.threads, lanes, held, reduced)
+    # Scattered stores cost more than scattered loads, which the cache gathers. If both cannot be whole, follow the
+    # loads: a later pass sends the stores through shared memory.
+    fragment = copy_fragment(orders, tile, kernel.threads, lanes, held, reduced, stored)
+    in_wave = fragment.registers + leading(fragment.threads, lanes)
+    for order, dtype in large:
+        word, sector = (leading(order, vector_values(dtype, size_bytes)) for size_bytes in (4, SECTOR_BYTES))
+        if without(word, fragment.registers) or without(sector, in_wave):
+            return copy_fragment(orders, tile, kernel.threads, lanes, held, reduced, (order, dtype))
+    return fragment
 
 
 def _with_partners(kernel: KernelGraph, node: Node) -> list[Node] | None:

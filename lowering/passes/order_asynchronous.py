@@ -6,7 +6,6 @@ from roller.lowering.control import (
     Await,
     Body,
     Compute,
-    Copy,
     If,
     Issue,
     Let,
@@ -24,6 +23,7 @@ from roller.lowering.control import (
 from roller.lowering.demand import Demand
 from roller.lowering.fragments import Digits, leading, mask_of, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.passes.lookahead import one_step_on
 
 
 def order_asynchronous(kernel: KernelGraph, loop: Loop) -> Body:
@@ -83,24 +83,25 @@ def _promoting(
 ) -> Body:
     """Each group sums into registers of its own, which are then added to the total in fp32.
 
-    The sums leave no room for a second set of operands. So the next step's are only read during the last group,
-    and are converted beside its additions, which use other units.
+    The unit idles whenever both warpgroups are between groups, so all else is done while a group runs.
     """
     reads = [demand.take_inputs(batch) for batch in batches]
-    loads = tuple(node for node in reads[0] if isinstance(node, Copy))
-    conversions = [node for node in reads[0] if not isinstance(node, Copy)]
-    looks_ahead = bool(conversions) and wait.ring.stages > 1
-    early = substitute((wait, *loads), {"k.tile": loop.variable + 1, str(wait.step): wait.step + 1})
+    looks_ahead = bool(reads[0]) and wait.ring.stages > 1
+    early, moves = one_step_on(loop, reads[0], [node for nodes in (*reads[1:], *batches) for node in nodes])
+    has_next = (loop.variable + 1, loop.stop)
     body: list[Node] = [] if looks_ahead else [wait, *reads[0]]
     for number, batch in enumerate(batches):
         total, some = batch[0].writes[0]
         part = replace(total, name=f"{total}.promoted")
-        body += _issued([replace(one, result=part, overwrites=i == 0) for i, one in enumerate(batch)])
+        inputs, group = _issued([replace(one, result=part, overwrites=i == 0) for i, one in enumerate(batch)])
         is_last = number == len(batches) - 1
-        body += [If((loop.variable + 1, loop.stop), early)] * looks_ahead if is_last else reads[number + 1]
-        body += [Settle(0), Pin(((part, some),)), *[release] * is_last, Compute(total, "add", (total, part), some)]
-        body.append(Pin(((total, some),)))
+        if is_last and looks_ahead:  # a branch here also keeps ptxas from starting the group before the additions
+            body += [If(has_next, (replace(wait, step=wait.step + 1),)), inputs, group, If(has_next, early)]
+        else:
+            body += [inputs, group, *(() if is_last else reads[number + 1])]
+        body += [Settle(0), inputs, Pin(((part, some),)), *[release] * is_last]
+        body += [Compute(total, "add", (total, part), some), Pin(((total, some),))]
     if not looks_ahead:
         return (replace(loop, body=(*body, advance)),)
     first = If((loop.start, loop.stop), substitute((wait, *reads[0]), {"k.tile": loop.start}))
-    return first, replace(loop, body=(*body, *conversions, advance))
+    return first, replace(loop, body=(*body, *moves, advance))

@@ -206,10 +206,12 @@ def _by_box(
             shared = Shared(label, dtype, arranged, Swizzle(span // CHUNK_BYTES))
             if box := _box(kernel, load, shared):
                 issues = count(order) // count(box.covers)
-                options.append((reading_cost(kernel, shared, load.frame)[0], issues, len(options), shared, box))
+                short_by = max(_SPANS[0] - box.tensor_map.box[0] * box.tensor_map.element_bytes, 0)
+                cost = reading_cost(kernel, shared, load.frame)[0]
+                options.append(((issues > 8, short_by, cost, issues), shared, box))
     if not options:
         return None
-    *_, shared, box = min(options, key=lambda option: (option[1] > 8, *option[:3]))
+    _, shared, box = min(options, key=lambda option: option[0])  # the engine's speed goes by rows, not by bytes
     return shared, [box_copy(kernel, load.views[0], shared, box)]
 
 

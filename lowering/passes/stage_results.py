@@ -39,7 +39,7 @@ def _by_boxes(kernel: KernelGraph, store: Copy) -> list[Node] | None:
     fragment, order = kernel.fragments[OUTPUT], memory_order(kernel, view)
     within = leading(fragment.threads, GROUP_THREADS)
     groups = fragment.threads[len(within) :]
-    row = leading(without(order, groups), 128 * 8 // source.dtype.bits)
+    row = leading([digit for digit in without(order, groups) if digit.extent == 2], 128 * 8 // source.dtype.bits)
     piece = [*row, *without(within, row)]
     for digit in sorted(without(fragment.registers, piece), key=lambda digit: digit.weight):
         if digit.extent == 2 and count(piece) * 2 * source.dtype.bits <= PIECE_BYTES * 8:

@@ -11,7 +11,7 @@ from roller.lowering.copies import at_zero, contiguous, vector_values
 from roller.lowering.fragments import Digits, Fragment, count, without
 from roller.lowering.job import AXES, Memory
 from roller.lowering.kernel_graph import KernelGraph
-from roller.lowering.shared import Shared, conflicts
+from roller.lowering.shared import CHUNK_BYTES, Shared, conflicts
 from roller.ops.expr import Index, evaluate, known_factor, variables
 from roller.ops.transforms import Formula, walk
 
@@ -67,7 +67,10 @@ def match_box(
                 return None
     if job.groups and "m" in strides.periods and (stores or shared.order[0].axis == "m"):
         return None
-    return engine.match(view.memory, strides, shared, sizes, excluded)
+    box = engine.match(view.memory, strides, shared, sizes, excluded)
+    if box and stores and known_factor(box.tensor_map.extents[0] * box.tensor_map.element_bytes) % CHUNK_BYTES:
+        return None  # a store is clipped only to whole chunks
+    return box
 
 
 def box_copy(kernel: KernelGraph, view: View, shared: Shared, box: Box, issuers: Digits = ()) -> Copy:

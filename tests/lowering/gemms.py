@@ -28,7 +28,7 @@ def gemm(a="bf16", b=None, orders="TN", out="fp32", out_order="T", of_a=None, of
     return cmd
 
 
-def as_prepared(target, kind, k):
+def as_prepared(target, kind):
     table = targets.target(target)
-    layout = prepared.data_layout(table, data_type(kind.removeprefix("mx")), k)
+    layout = prepared.data_layout(table, data_type(kind.removeprefix("mx")))
     return {"layout": layout.T, "scale_layout": prepared.scale_layout(table).T}

@@ -29,7 +29,7 @@ def spell_out(target, values, codes, side, kind="mxfp4", prepared=False):
     probed = (typed(values, dtype), scales(codes))
     identity = (typed(np.eye(k), dtype), scales(np.full((k, k // 32), 127)))
     (a, scale_a), (b, scale_b) = (probed, identity) if side == "A" else (identity, probed)
-    cmd = gemm(kind, of_b=as_prepared(target, kind, k) if prepared else None)
+    cmd = gemm(kind, of_b=as_prepared(target, kind) if prepared else None)
     layouts = {name: cmd.layout(name) for name in ("B", "scaleB")}
     stored = {name: roller.preSwizzle(x.T, layouts[name]) for name, x in (("B", b), ("scaleB", scale_b))}
     d = roller.compile(cmd, target)(A=a, scaleA=scale_a, **stored)

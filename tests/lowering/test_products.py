@@ -57,7 +57,7 @@ def test_tiny_odd_and_empty_sizes(target, kind, sizes):
 @pytest.mark.parametrize(("a", "b"), [("bf16", "mxfp4"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp8")])
 @pytest.mark.parametrize("sizes", [(7, 200, 512), (300, 264, 448)])
 def test_prepared_weights(target, a, b, sizes):
-    check(gemm(a, b, out="bf16", of_b=as_prepared(target, b, sizes[2])), target, sizes=sizes)
+    check(gemm(a, b, out="bf16", of_b=as_prepared(target, b)), target, sizes=sizes)
 
 
 def test_prepare_gives_what_matmul_takes(target):
