@@ -26,6 +26,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs/command.svg: $(VENV)/.base
+	$(BIN)/roller draw --pre-swizzle -o $@
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

@@ -75,7 +75,7 @@ def main():
     }
     for job, (left, left_scales) in {"bf16 x MXFP4": (x, None), "MXFP4 x MXFP4": (a, scale_a)}.items():
         values = left, b, left_scales, scale_b
-        program = program_for((*values, None, None, None, None), torch.bfloat16, None, None, {})
+        program = program_for((*values, None, None, None, None), torch.bfloat16)
         arguments = dict(zip(("A", "B", "scaleA", "scaleB"), values, strict=True))
         arguments = {name: value for name, value in arguments.items() if value is not None}
         job += f" ({len(program.job(program.check(arguments)).schedule.launches)} kernels)"

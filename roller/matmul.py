@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from roller.data import Packed
 from roller.data.arrays import host_array
 from roller.lowering.parameters import Parameters
-from roller.ops import BlockScale, Command, Scalar, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor
+from roller.ops import BlockQuantize, BlockScale, Command, Scalar, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
 from roller.ops.tags import Tag
@@ -114,7 +115,9 @@ def _declare(cmd: Command, name: str, form: _Form) -> Tag:
 
 
 @functools.lru_cache(512)
-def _program(forms: tuple[_Form | None, ...], target: str, parameters: Parameters) -> Program:
+def _program(
+    forms: tuple[_Form | None, ...], quantize_a: DataType | None, target: str, parameters: Parameters
+) -> Program:
     cmd = Command()
     tags = {
         name: _declare(cmd, name, form)
@@ -124,6 +127,9 @@ def _program(forms: tuple[_Form | None, ...], target: str, parameters: Parameter
     for side, scales in zip("AB", forms[2:4], strict=True):
         if scales and (scales.block or scales.is_number):
             tags[side] = cmd.add(BlockScale(tags[side], tags.pop(f"scale{side}"), scales.block))
+    if quantize_a:
+        elements = cmd.add(BlockQuantize(tags["A"], quantize_a))
+        tags["A"] = cmd.add(BlockScale(elements, elements.scales, (1, 32)))
     result = cmd.add(T_Mul(tags["A"], tags["B"]))
     for factor in ("scaleA", "scaleB", "alpha"):
         result = tags[factor] * result if factor in tags else result
@@ -135,8 +141,14 @@ def _program(forms: tuple[_Form | None, ...], target: str, parameters: Parameter
 
 
 def program_for(
-    values: tuple[Any, ...], out_dtype: Any, target: str | None, block: int | None, parameters: dict[str, Any]
+    values: Sequence[Any],
+    out_dtype: Any = None,
+    target: str | None = None,
+    block: int | None = None,
+    quantize_a: Any = None,
+    **parameters: Any,
 ) -> Program:
+    """The program behind a call of `matmul`. `values` follow ARGUMENT_NAMES, with None for those not in use."""
     a, b, scale_a, scale_b, c, out, alpha, beta = values
     (form_a, scales_a), (form_b, scales_b) = (
         _operand_forms("a", a, scale_a, block),
@@ -156,9 +168,11 @@ def program_for(
         result,
         *(None if x is None else number for x in (alpha, beta)),
     )
+    if quantize_a and scales_a:
+        raise RollerError("quantize_a makes a's scales: leave out scale_a")
     place = next(filter(None, (place_of(array_in(value)) for value in values)), None)
     name = target or (devices.gpu_at(*place).target if place else devices.default_target())
-    return _program(forms, name, Parameters.of(**parameters))
+    return _program(forms, quantize_a and data_type(quantize_a), name, Parameters.of(**parameters))
 
 
 def matmul(
@@ -173,6 +187,7 @@ def matmul(
     out_dtype: Any = None,
     out: Any = None,
     block: int | None = None,
+    quantize_a: Any = None,
     target: str | None = None,
     stream: Any = None,
     **parameters: Any,
@@ -181,17 +196,24 @@ def matmul(
 
     Scales are one number, or one for each block: M x K/32 and K/32 x N. The block size follows from their shapes
     unless `block` gives it; uint8 scales are e8m0. `c` may be a row or column vector. The result is fp32, unless
-    `out_dtype` or `out` says otherwise.
+    `out_dtype` or `out` says otherwise. `quantize_a` is an MX type that a is first quantised to.
     """
+    if c is None and beta != 0:
+        raise RollerError(f"beta is {beta!r:.100}, but there is no c to scale: pass c=, or leave beta out")
     if (torch := sys.modules.get("torch")) and torch.compiler.is_compiling():
         from roller.torch import traced_matmul
 
-        options = {"block": block, "target": target, "out": out, "stream": stream, **parameters}
+        options = {
+            "block": block,
+            "quantize_a": quantize_a,
+            "target": target,
+            "out": out,
+            "stream": stream,
+            **parameters,
+        }
         return traced_matmul(a, b, scale_a, scale_b, c, alpha, beta, out_dtype, options)
-    if c is None and beta != 0:
-        raise RollerError(f"beta is {beta!r:.100}, but there is no c to scale: pass c=, or leave beta out")
     values = (a, b, scale_a, scale_b, c, out, None if alpha == 1 else alpha, None if c is None else beta)
-    key = [out_dtype, target, block, type(scale_a), type(scale_b)]
+    key = [out_dtype, target, block, quantize_a, type(scale_a), type(scale_b)]
     if parameters:
         key += parameters.items()
     words = sign(values, key)
@@ -200,7 +222,7 @@ def matmul(
     except TypeError:  # a parameter is a list; the program makes do with its own plans
         plan = words = None
     if plan is None:
-        program = program_for(values, out_dtype, target, block, parameters)
+        program = program_for(values, out_dtype, target, block, quantize_a, **parameters)
         arguments = {name: value for name, value in zip(ARGUMENT_NAMES, values, strict=True) if value is not None}
         if words is None or (plan := program.plan(arguments, ARGUMENT_NAMES)) is None:
             return program(**arguments, stream=stream)

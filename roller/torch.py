@@ -2,13 +2,13 @@
 
 import functools
 import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from roller.data import Packed, dequantize, quantize
-from roller.matmul import ARGUMENT_NAMES, matmul, program_for
+from roller.matmul import ARGUMENT_NAMES, program_for
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
 from roller.ops.types import data_type
@@ -43,7 +43,20 @@ def _as_tensor(packed: Packed) -> torch.Tensor:
     return packed.data if isinstance(packed.data, torch.Tensor) else torch.tensor(packed.data)
 
 
-_read_options = functools.lru_cache(256)(json.loads)
+_plans: dict[tuple[Any, ...], Plan] = {}  # shared by layers of one format
+
+
+def _arguments(given: Sequence[Any], forms: str, options: str) -> tuple[list[Any], dict[str, Any]]:
+    """Values in the order of ARGUMENT_NAMES, and the other arguments of `program_for`.
+
+    `forms` has a line for each of the first five: empty, or the description of the Packed whose bytes it is.
+    """
+    values, settings = list(given), json.loads(options)
+    for index, form in enumerate(forms.split("\n")):
+        values[index] = _stored(form).around(values[index]) if form else values[index]
+    for index, name in ((2, "scale_a"), (3, "scale_b")):
+        values[index] = settings.pop(name, values[index])
+    return values, settings
 
 
 def _multiply(
@@ -59,35 +72,38 @@ def _multiply(
     forms: str,
     options: str,
 ) -> torch.Tensor:
-    """`forms` has a line for each of the five tensors: empty, or the description of the Packed whose bytes it is."""
-    values: list[Any] = [
-        _stored(form).around(tensor) if form and tensor is not None else tensor
-        for form, tensor in zip(forms.split("\n"), (a, b, scale_a, scale_b, c), strict=True)
-    ]
-    settings = dict(_read_options(options))
-    for index, name in ((2, "scale_a"), (3, "scale_b")):
-        values[index] = settings.pop(name, values[index])
-    if activations := settings.pop("quantize_a", None):
-        values[0], values[2] = quantize(a, activations)
-    result = matmul(
-        *values[:4], c=values[4], alpha=alpha, beta=beta, out=a.new_empty(shape, dtype=out_dtype), **settings
-    )
-    assert isinstance(result, torch.Tensor)
-    return result
+    given = (a, b, scale_a, scale_b, c, None, None if alpha == 1 else alpha, None if c is None else beta)
+    words = sign(given, key := [forms, options, out_dtype])
+    if words is None or (plan := _plans.get(tuple(key))) is None:
+        values, settings = _arguments(given, forms, options)
+        program = program_for(values, out_dtype, **settings)
+        arguments = dict(zip(ARGUMENT_NAMES, values, strict=True))
+        if list(found := program.check(arguments).new_shapes["D"]) != list(shape):
+            raise RollerError(f"the product is {found}, but was traced as {shape}: pack fp4 tensors along K")
+        has_number_scale = any(isinstance(x, int | float) for x in values[2:4])
+        if words is None or has_number_scale or (plan := program.plan(arguments, ARGUMENT_NAMES)) is None:
+            program(**arguments | {"D": (result := a.new_empty(shape, dtype=out_dtype))})
+            return result
+        remember(_plans, tuple(key), plan)
+    return cast(torch.Tensor, plan((), words))
 
 
-# Inductor must not change the inputs' strides: they decide which kernel runs, and whether one can.
-_operator = torch.library.custom_op("roller::matmul", _multiply, mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
-
-
-@_operator.register_fake
-def _(a: torch.Tensor, *rest: Any) -> torch.Tensor:
+def _fake_multiply(a: torch.Tensor, *rest: Any) -> torch.Tensor:
     return a.new_empty(rest[6], dtype=rest[7])
+
+
+# Registered directly, since `custom_op` adds Python layers for autograd that cost several launches' time. Inductor
+# must not change the inputs' strides: they decide which kernel runs, and whether one can.
+_SCHEMA = torch.library.infer_schema(_multiply, mutates_args=())
+torch.library.define("roller::matmul", _SCHEMA, tags=(torch.Tag.needs_exact_strides,))
+torch.library.impl("roller::matmul", "default", _multiply)
+torch.library.register_fake("roller::matmul", _fake_multiply)
+_operator = torch.ops.roller.matmul.default
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _constant_text(options: tuple[tuple[str, Any], ...]) -> str:
-    return json.dumps(dict(options))
+    return json.dumps(dict(options), default=str)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -128,9 +144,6 @@ def traced_matmul(
     settings = _constant_text(tuple(options.items()))
     result: torch.Tensor = _operator(*tensors, alpha, beta, shape, _torch_type(out_dtype), "\n".join(forms), settings)
     return result
-
-
-_plans: dict[tuple[Any, ...], Plan] = {}  # shared by layers of one format
 
 
 class MXLinear(torch.nn.Module):
@@ -209,9 +222,7 @@ class MXLinear(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return self._by(_operator, x.detach())
-        if self.activations:
-            return self._by(_multiply, x)
-        buffers, key = self._buffers, [self._forms]
+        buffers, key = self._buffers, [self._forms, self.activations]
         bias = buffers["bias"]
         words = sign((x, buffers["weight"], buffers["weight_scale"], bias, None if bias is None else 1.0), key)
         if words is None or (plan := _plans.get(signature := tuple(key)) or self._plan(x, signature)) is None:
@@ -236,7 +247,7 @@ class MXLinear(torch.nn.Module):
             return None
         weight, scales = self.packed()
         values = (self._rows(x), weight, None, scales, self.bias, None, None, None if self.bias is None else 1.0)
-        program = program_for(values, x.dtype, None, None, {})
+        program = program_for(values, x.dtype, quantize_a=self.activations)
         plan = program.plan(dict(zip(ARGUMENT_NAMES, values, strict=True)), ("A", "B", "scaleB", "C", "beta"))
         if plan:
             plan = plan.returning(x, (*x.shape[:-1], self.out_features), data_type(x.dtype))

@@ -100,7 +100,7 @@ def _prepared_layouts(problem: "GEMMProblem") -> dict[str, Any]:
     if problem.trans_b != "N" or problem.pretile_b or problem.scale_pretile_b or problem.scale_shuffle_tile_b:
         raise RollerError("--prepared gives B its layout: leave out --pre-swizzle, B's tiles, and a trans_b of T")
     table = targets.target(problem.arch or default_target())
-    return {"B": prepared.data_layout(table, problem.type_b, problem.k).T, "scaleB": prepared.scale_layout(table).T}
+    return {"B": prepared.data_layout(table, problem.type_b).T, "scaleB": prepared.scale_layout(table).T}
 
 
 @dataclass(frozen=True)

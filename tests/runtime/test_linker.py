@@ -77,12 +77,24 @@ def test_a_constant_table_is_found_where_it_lies(processor, tmp_path):
     assert ours.read_bytes()[table : table + 16] == b"".join(n.to_bytes(4, "little") for n in (3, 1, 4, 0x5EED))
 
 
-def comparable(opcode, operands):
+def placed_code(path):
+    """The code, with each distance to a constant counted as if the constants began where the code does."""
+    (start, code), constants = section(path, ".text"), section(path, ".rodata")[0]
+    relocations = tool("llvm-readelf-22", "-r", path.with_name("kernel.o")).partition(".rela.rodata")[0]
+    for offset, kind in re.findall(r"^(\w{16}) .* R_AMDGPU_(REL64|REL32_LO) ", relocations, re.M):
+        field = slice(int(offset, 16), int(offset, 16) + (size := 8 if kind == "REL64" else 4))
+        distance = int.from_bytes(code[field], "little", signed=True) + start - constants
+        code[field] = distance.to_bytes(size, "little", signed=True)
+    return code
+
+
+def comparable(opcode, operands, relocated):
     """An instruction less what only the two printers disagree on: labels, symbols and the spelling of numbers."""
-    if "branch" in opcode:
+    if "branch" in opcode or relocated:
         return (opcode,)
+    modulus = 2**16 if opcode == "s_barrier_wait" else 2**32
     words = re.split(r"[\s,]+", operands.strip())
-    return (opcode, *(int(word, 0) % 2**32 if re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", word) else word for word in words))
+    return (opcode, *(int(word, 0) % modulus if re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", word) else word for word in words))
 
 
 @pytest.mark.parametrize("graph", [mx_gemm, gemm])
@@ -93,15 +105,19 @@ def test_the_code_object_is_what_the_emulator_runs_and_what_lld_links(processor,
         ours, theirs = link_both_ways(binary.llvm_ir, processor, tmp_path)
         assert ours.read_bytes() == binary.code_object
         assert loaded_form(ours, binary.symbol) == loaded_form(theirs, binary.symbol)
-        assert section(ours, ".text")[1] == section(theirs, ".text")[1]
+        assert placed_code(ours) == placed_code(theirs)
 
         listed, code = emulator.parse(binary.assembly), tool("llvm-objdump-22", "-d", ours)
         decoded = re.findall(r"^\t(\w+)(.*?)// (\w+):.*?(?:<\w+(?:\+0x(\w+))?>)?$", code, re.M)
         ran, found = listed.instructions, decoded[: len(listed.instructions)]
         assert {opcode for opcode, *_ in decoded[len(ran) :]} <= {"s_nop", "s_code_end"}
-        assert [comparable(x.opcode, x.text.removeprefix(x.opcode)) for x in ran] == [comparable(*x[:2]) for x in found]
-        start = int(decoded[0][2], 16)
-        for instruction, (*_, destination) in zip(ran, found, strict=True):
+        start, lines = int(decoded[0][2], 16), binary.assembly.splitlines()
+        for instruction, (opcode, operands, _, destination) in zip(ran, found, strict=True):
+            written, relocated = (
+                instruction.text.removeprefix(instruction.opcode),
+                "@rel" in lines[instruction.line - 1],
+            )
+            assert comparable(instruction.opcode, written, relocated) == comparable(opcode, operands, relocated)
             if "branch" in instruction.opcode:
                 line = listed.labels[instruction.text.split()[-1]]
                 landing = next(place for x, (_, _, place, _) in zip(ran, found, strict=True) if x.line > line)

@@ -58,6 +58,11 @@ def test_mx_linear_is_the_linear_layer_of_its_dequantised_weights(linear, layer,
         layer(x[..., :64])
 
 
+def test_activations_may_be_quantised_too(linear, x):
+    layer = MXLinear.from_linear(linear, activations="fp4")
+    assert_rounded(layer(x), exact(layer, torch.tensor(roller.dequantize(*roller.quantize(x, "fp4")))))
+
+
 def test_a_state_dict_brings_its_type_and_layout(linear, layer, x):
     safetensors = pytest.importorskip("safetensors.torch")
     weight, scales = layer.packed()
@@ -86,7 +91,7 @@ def test_shards_hold_the_same_weights(layer):
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_it_compiles_into_one_graph(layer, x, backend):
     def model(x, weight, scales):
-        return layer(x).relu(), roller.matmul(x[0], weight, None, scales, alpha=2.0, out_dtype="bf16")
+        return layer(x).relu(), roller.matmul(x[0], weight, 0.5, scales, alpha=2.0, out_dtype="bf16")
 
     compiled, (weight, scales) = torch.compile(model, fullgraph=True, backend=backend), layer.packed()
     other = roller.preSwizzle(weight.T, roller.layouts.aiter_weight()).T

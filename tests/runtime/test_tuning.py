@@ -43,7 +43,7 @@ def test_matmul_uses_the_winner_of_an_equal_graph():
         program.command, "gfx950", program.given_parameters, program.described_call, {"mac_k": 32, "stages": 1}
     )
     a, b = np.ones((40, 64), np.float16), np.ones((64, 64), np.float16).T
-    chosen = program_for((a, b, *[None] * 6), None, "gfx950", None, {}).variant_of(A=a, B=b).main.parameters
+    chosen = program_for((a, b, *[None] * 6), target="gfx950").variant_of(A=a, B=b).main.parameters
     assert (chosen["mac_k"], chosen["stages"]) == (32, 1) != (default["mac_k"], default["stages"])
 
 
