@@ -11,6 +11,7 @@ from .errors import RollerError, unknown
 from .layout import Layout
 from .node import Node, Operand, TypeName
 from .quantization import check_format
+from .tags import Tag
 from .types import E8M0, DataType, data_type
 
 MAX_NAME_LENGTH = 256
@@ -275,6 +276,8 @@ class Span(NamedTuple):
     def read(cls, written: Any) -> "Span":
         try:
             start, stop, step = (written.start, written.stop, written.step) if isinstance(written, slice) else written
+            if isinstance(stop, Tag):
+                raise RollerError(f"a slice's ends are numbers, not tags such as {stop}")
             stop = None if stop is None else operator.index(stop)
             span = cls(operator.index(start or 0), stop, operator.index(1 if step is None else step))
         except (TypeError, ValueError):

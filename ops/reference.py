@@ -105,7 +105,11 @@ class Reference:
 
     def __init__(self, cmd: Command, inputs: Mapping[str, Any]) -> None:
         self.cmd = cmd
-        self.given = {name: self._read(name, data) for name, data in inputs.items() if name not in cmd.scratch}
+        self.given = {
+            name: self._read(name, data)
+            for name, data in inputs.items()
+            if name not in cmd.scratch and data is not None
+        }
         scalars = {name: float(value) for name, value in self.given.items() if name in cmd.scalars}
         cmd.check_given(self.given, scalars)
         given_shapes = {name: value.shape for name, value in self.given.items() if name in cmd.tensors}

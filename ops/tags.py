@@ -47,6 +47,8 @@ class Tag:
     def __bool__(self) -> bool:
         raise RollerError(f"{self} has no value until the kernel runs: use where(c, a, b), E_Min, E_Max, & and |")
 
+    __float__ = __bool__  # or math.exp(tag) would take its index for a number
+
     def __iter__(self) -> Any:
         raise TypeError(f"{self} is one tag and cannot be unpacked; a BlockQuantize's scales are its `.scales`")
 

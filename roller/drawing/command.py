@@ -44,7 +44,7 @@ class _Drawing:
                 self._add(tag, op)
         for number in sorted(set(self.homes.values())):
             members = [tag for tag, home in self.homes.items() if home == number and not self._is_inlined(tag)]
-            title = label(small(f"kernel {number + 1}" if len(kernels) > 1 else "one kernel", size=11))
+            title = label(small(f"kernel {number}" if len(kernels) > 1 else "one kernel", size=11))
             look = {"style": "rounded,filled", "fillcolor": "#f7f8fa", "color": "#cbd2d9", "labeljust": "l"}
             self.graph.add_subgraph(members, name=f"cluster{number}", label=title, labelloc="b", **look)
 

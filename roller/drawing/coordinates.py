@@ -60,7 +60,9 @@ def _strips(kernel: KernelGraph, names: Names) -> dict[str, list[Edge]]:
     strips: dict[str, list[Edge]] = {_WORKGROUPS: [], _THREADS: [], _TILES: []}
     for edge in kernel.coordinates.edges:
         output = edge.outputs[0] if edge.outputs else ""
-        owner = max((prefix for prefix in places if output.startswith(f"{prefix}.")), key=len, default="")
+        ends = (output, *edge.inputs[:1])
+        owners = (prefix for end in ends for prefix in sorted(places, key=len)[::-1] if end.startswith(f"{prefix}."))
+        owner = next(owners, "")
         rest = _TILES if output in AXES else "Other indices" if set(edge.inputs) <= set(AXES) else _WORKGROUPS
         strips.setdefault(_THREADS if isinstance(edge.transform, Fragment) else places.get(owner, rest), []).append(
             edge
@@ -103,9 +105,9 @@ def draw_coordinates(
 ) -> tuple[Picture, Changes]:
     changes = Changes(_boxes(_strips(before, names).values(), names) if before else None)
     graph = new_graph(rankdir="LR", ranksep=0.25, nodesep=0.12, pack=4, packmode="array_cut1")  # one column
-    for number, (heading, edges) in enumerate(_strips(kernel, names).items()):
+    for number, (heading, edges) in enumerate(reversed(_strips(kernel, names).items())):  # they stack upwards
         look = {"style": "rounded,filled", "fillcolor": "#f7f8fa", "color": "#cbd2d9"}
-        strip = graph.add_subgraph(name=f"cluster{number}", label=label(bold(heading)), sortv=number, **look)
+        strip = graph.add_subgraph(name=f"cluster{number}", label=label(bold(heading)), **look)
         boxes = {edge: changes.add_node(strip, _box(edge, names)) for edge in edges}
         made, used = ({name for edge in edges for name in getattr(edge, side)} for side in ("outputs", "inputs"))
         for edge, box in boxes.items():

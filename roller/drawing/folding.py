@@ -21,7 +21,8 @@ _MEANINGS = {
     "Commit": "a stage's copies are issued",
     "Await": "wait for a stage's data",
     "Release": "done reading a stage",
-    "Barrier": "all waves meet",
+    "Barrier": "waves wait for each other",
+    "Follow": "wait for the kernel before",
     "Settle": "wait for multiplies",
     "Arrive": "count this workgroup in",
 }

@@ -53,7 +53,7 @@ def draw_lanes(title: str, kernel: KernelGraph, names: Names) -> Picture:
     panels, notes = [], ["Each cell shows the lane that holds those elements of the tile."]
     if multiply and multiply.instruction:
         instruction = multiply.instruction
-        notes.append(f"The first row of tables is for one {instruction.name}.")
+        notes.append(f"Operands and sums are those of one {instruction.name}.")
         if instruction.threads > lanes:
             notes.append(f"Its {instruction.threads // lanes} waves issue it together, so lanes count on from {lanes}.")
         for role, fragment in instruction.fragments.items():
@@ -64,9 +64,9 @@ def draw_lanes(title: str, kernel: KernelGraph, names: Names) -> Picture:
     if not panels:
         first_wave = Fragment(whole.threads[: lanes.bit_length() - 1], whole.registers)
         panels.append(_holders("The first wave", "", first_wave, axes))
-    waves = _holders("Waves", "; each cell shows the wave that holds those results", whole, axes, lanes)
+    waves = _holders("Waves", "\ncells show which wave holds the sums", whole, axes, lanes)
     graph = new_graph(title, *notes)
-    tables(graph, panels, [waves])
+    tables(graph, [*panels, waves], 6)
     return Picture(graph)
 
 
@@ -84,7 +84,7 @@ def _banks(access: SharedAccess, names: Names) -> str:
         "Writing" if access.writes else "Reading",
         f"{access.conflicts} extra passes" if access.conflicts else "no conflict",
     )
-    note = f"{access.size_bytes} bytes a lane; banks across"
+    note = f"{access.size_bytes}-byte accesses; banks across"
     return grid(
         f"{verb} {names(access.buffer.label)}: {cost}", note, _spans(range(0, target.banks, width), width), rows
     )
@@ -124,5 +124,5 @@ def draw_banks(title: str, kernel: KernelGraph, names: Names) -> Picture:
         "Red marks a conflict: ×2 means that a bank is asked for 2 different words.",
     ]
     graph = new_graph(title, *(notes if panels else ["No lane of this kernel reads or writes LDS."]))
-    tables(graph, *([panel] for panel in panels))
+    tables(graph, panels, 1)
     return Picture(graph)

@@ -28,7 +28,7 @@ def draw_layout(layout: Layout, shape: Sequence[int] | None = None, dtype: objec
     if size > _MOST_ELEMENTS:
         raise RollerError(f"a picture of a layout takes {_MOST_ELEMENTS} elements, not {size}; draw a smaller shape")
     offsets = np.broadcast_to(layout.offset(*np.indices((rows, cols), sparse=True), rows, cols), (rows, cols))
-    width = layout.stored_shape(rows, cols)[1] if layout.is_plain and size <= 256 else 16
+    width = layout.stored_shape(rows, cols)[1] if layout.is_plain and size <= 256 else 16 if size <= 512 else 32
     holders = np.full(-(-size // width) * width, -1)
     holders[offsets.ravel()] = np.arange(rows * cols)
 
@@ -56,5 +56,5 @@ def draw_layout(layout: Layout, shape: Sequence[int] | None = None, dtype: objec
     )
     note = f"{rows} × {cols} values of {layout.dtype}. Elements of one colour lie next to each other in memory."
     graph = new_graph(str(layout), note)
-    tables(graph, [matrix, memory])
+    tables(graph, [matrix, memory], 2)
     return Picture(graph)

@@ -7,7 +7,7 @@ from roller.ops.dimensions import Dimensions
 
 _INTERNAL = re.compile(
     r"(?:\b(?P<times>\d+)\*)?\$(?:large_|no_)?(?P<kind>[a-z_]+?)(?P<tag>\d+)(?:/(?P<unit>\d+))?"
-    r"|(?<![\w.])t(?P<tensor>\d+)(?:_\d+)?(?!\w)"
+    r"|(?<![\w.])(?:t|value)(?P<tensor>\d+)(?:_\d+)?(?!\w)"
 )
 _ROUNDED_UP = re.compile(r"\(\(([A-Za-z][\w/]*) \+ (\d+)\) // (\d+)\)")
 _AXES = {"batch": -3, "rows": -2, "cols": -1}
@@ -32,7 +32,8 @@ class Names:
 
     def _replace(self, match: re.Match[str]) -> str:
         if match["tensor"]:
-            return self.cmd.name(int(match["tensor"]))
+            tag = int(match["tensor"])
+            return self.cmd.name(tag) or f"{self.cmd.operations[tag].kind}%{tag}"
         kind, tag = match["kind"], int(match["tag"])
         name = str((1, 1, 1, *self._axes[tag])[_AXES[kind]]) if kind in _AXES else f"{kind}({self.cmd.name(tag)})"
         times, unit = int(match["times"] or 1), int(match["unit"] or 1)

@@ -93,14 +93,12 @@ def set_title(graph: Any, title: str, *lines: str) -> None:
     graph.graph_attr.update(label=heading)
 
 
-def tables(graph: Any, *rows: list[str]) -> None:
-    """Adds rows of `grid`s. Each row is a node of its own, since Graphviz stretches a table to fill its cell."""
-    for number, row in enumerate(rows):
-        cells = '<td width="20"></td>'.join(f'<td valign="top">{text[1:-1]}</td>' for text in row)
-        graph.add_node(
-            number, shape="plain", style="", sortv=number, label=f'<<table border="0"><tr>{cells}</tr></table>>'
-        )
-    graph.graph_attr.update(pack=8, packmode="array_u1")  # one column, by `sortv`
+def tables(graph: Any, grids: list[str], across: int) -> None:
+    """Each is a node of its own, since Graphviz would stretch a table inside another to fill its cell."""
+    for number, text in enumerate(grids):
+        graph.add_node(number, shape="plain", style="", label=text)
+        if number >= across:
+            graph.add_edge(number - across, number, style="invis")
 
 
 class Picture:

@@ -16,7 +16,7 @@ from roller.program import Program, compile
 from roller.testing.bounds import Bounds
 from roller.testing.compare import mismatches, outside
 from roller.testing.guards import Guarded, run_guarded
-from roller.testing.inputs import make_inputs
+from roller.testing.inputs import make_inputs, shapes_of
 
 DEFAULT_SIZES = {"M": 45, "N": 70, "K": 288}  # no multiple of a tile, and past one 32 x 8 tile of scales
 Preparer = Callable[[NDArray[Any]], Any]
@@ -59,7 +59,7 @@ def check(
         if name not in cmd.inputs:
             raise unknown("input to prepare", name, cmd.inputs)
     values = make_inputs(cmd, sizes, seed, inputs)
-    shapes = cmd.output_shapes(cmd.example_shapes(sizes | {n: np.shape(values[n]) for n in values if n in cmd.tensors}))
+    shapes = cmd.output_shapes(cmd.example_shapes(sizes | shapes_of(cmd, values)))
     run = _Run(program, values, shapes, prepare or {})
     if run.faults:
         settings = "".join(f", {key}={value!r}" for key, value in parameters.items())
@@ -88,7 +88,7 @@ class _Run:
             prepare,
         )
         cmd = self.cmd
-        self.tensors = {name: self._input(name) for name in cmd.inputs}
+        self.tensors = {name: self._input(name) for name in cmd.inputs if name in values}
         self.tensors |= {name: Guarded(shape, cmd.dtype(name), cmd.layout(name)) for name, shape in shapes.items()}
         poisoned = {name: self.tensors[name].packed for name in shapes}
         scalars = {name: values[name] for name in cmd.scalars}

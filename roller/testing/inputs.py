@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from roller.ops import Command
 from roller.ops import operations as ops
 from roller.ops.errors import unknown
-from roller.ops.reference import Array
+from roller.ops.reference import Array, logical_values
 from roller.ops.shapes import Shape
 from roller.ops.types import BOOL, DataType
 
@@ -19,7 +19,7 @@ _SCALE_SPREAD = 2  # scales lie within this many powers of two of their centre
 def make_inputs(
     cmd: Command, sizes: Mapping[str, Any] | None = None, seed: int = 0, given: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Logical values for every input, as NumPy arrays of the declared types. Those in `given` are kept.
+    """Logical values for every input, as NumPy arrays of the declared types. Those in `given` are kept; None drops one.
 
     Scales vary from block to block, products come out near 1 so that no activation or conversion saturates, indices
     are in range, and one of three or more groups is empty.
@@ -28,11 +28,19 @@ def make_inputs(
     for name in given:
         if name not in cmd.tensors | cmd.scalars:
             raise unknown("input", name, cmd.tensors | cmd.scalars)
-    pinned = {name: np.shape(data) for name, data in given.items() if name in cmd.tensors}
-    shapes = cmd.example_shapes({**(sizes or {}), **pinned})
+    shapes = cmd.example_shapes({**(sizes or {}), **shapes_of(cmd, given)})
     maker = _Maker(cmd, cmd.infer(shapes), np.random.default_rng(seed))
-    made = {name: maker.tensor(tag, shapes[name]) for name, tag in cmd.inputs.items() if name not in given}
-    return made | {name: maker.scalar(tag) for name, tag in cmd.scalars.items()} | given
+    made: dict[str, Any] = {
+        name: maker.tensor(tag, shapes[name]) for name, tag in cmd.inputs.items() if name not in given
+    }
+    made = made | {name: maker.scalar(tag) for name, tag in cmd.scalars.items()} | given
+    return {name: value for name, value in made.items() if value is not None}
+
+
+def shapes_of(cmd: Command, given: Mapping[str, Any]) -> dict[str, Shape]:
+    """The Tensors' shapes in values, even where their data is packed bytes."""
+    tensors = (cmd.argument(name, ops.Tensor) for name in cmd.tensors if given.get(name) is not None)
+    return {t.name: logical_values(given[t.name], t.dtype, t.order, t.name).shape for t in tensors}
 
 
 def _typed(values: Any, dtype: DataType) -> NDArray[Any]:

@@ -50,7 +50,7 @@ def assert_fused(program: Program, *operations: Which) -> None:
         raise RollerError(f"{inputs[0]} is computed by no kernel; name the operation that reads it")
     if not any((wanted or set().union(*kernels)) <= tags for tags in kernels):
         listed = (
-            f"kernel {number}: {', '.join(map(cmd.describe, sorted(tags)))}" for number, tags in enumerate(kernels, 1)
+            f"kernel {number}: {', '.join(map(cmd.describe, sorted(tags)))}" for number, tags in enumerate(kernels)
         )
         raise AssertionError("\n  ".join(["no one kernel computes them all:", *listed]))
 

@@ -93,7 +93,12 @@ def test_padding_is_poisoned():
 def test_given_inputs_must_fit_their_type(program):
     with pytest.raises(RollerError, match="do not fit fp4"):
         check(program, inputs={"A": np.full((4, 32), 0.3)})
+    check(program, inputs={"A": np.full((45, 144), 0x21, np.uint8)})
     check(program, inputs={"A": Packed(np.full(45 * 144, 0x21, np.uint8), (45, 288), "fp4")})
+
+
+def test_an_unread_input_may_be_left_out():
+    assert "C" not in check(gemm(), "gfx950", sizes=(8, 8, 32), inputs={"beta": 0, "C": None}).inputs
 
 
 def test_the_probe_spells_out_the_scales():
@@ -119,7 +124,7 @@ def test_fused():
     assert_fused(program, 4, E_Exp, BlockQuantize)
     assert_fused(roller.compile(gemm(), "gfx950"))
     for apart in ([T_Mul], [E_Exp, "Y"], []):
-        with pytest.raises(AssertionError, match=r"kernel 2: .*T_Mul"):
+        with pytest.raises(AssertionError, match=r"kernel 1: .*T_Mul"):
             assert_fused(program, *apart)
 
 

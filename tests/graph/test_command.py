@@ -118,6 +118,8 @@ REFUSED = {
     "compare floats first": lambda c, x, s, i: x & 1,
     "does not fit": lambda c, x, s, i: i + 2**31,
     "no value until": lambda c, x, s, i: bool(x),
+    "until the kernel runs": lambda c, x, s, i: Literal(s),
+    "not tags": lambda c, x, s, i: x[:, :s],
     "positive step": lambda c, x, s, i: x[:, ::-1],
     "takes a slice": lambda c, x, s, i: x[0],
     "only a BlockQuantize": lambda c, x, s, i: x.scales,

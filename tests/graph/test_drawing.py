@@ -34,7 +34,7 @@ def test_a_command_shows_types_sizes_layouts_and_kernels():
     assert "fp4 7 × 64" in texts(roller.draw(mx_gemm(), sizes={"M": 7, "K": 64}))
     graph = roller.draw(mlp()).graph
     assert [{"4", "13"} <= set(cluster) for cluster in graph.subgraphs()].count(True) == 1
-    assert {"kernel 1", "kernel 2"} <= set(texts(roller.draw(mlp())))
+    assert {"kernel 0", "kernel 1"} <= set(texts(roller.draw(mlp())))
 
 
 def test_any_command_can_be_drawn():
