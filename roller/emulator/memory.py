@@ -19,22 +19,29 @@ FIRST_USER_SLOT = 5
 START_IN_SLOT = (1 << 36) - 256
 
 
-def windows(array: Array, count: int) -> Array:
-    """A view whose item i is `array[i : i + count]`, so that one fancy index moves whole unaligned runs."""
-    length = max(array.size - count + 1, 0)
-    return np.ndarray((length,), f"V{count * array.itemsize}", array, strides=(array.itemsize,))
+def _runs(array: Array, starts: Array, count: int) -> tuple[Array, Array]:
+    """A view of `array` in which one item is a whole run of `count`, and the index of each start in it."""
+    size = count * array.itemsize
+    dtype = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+    if count == 1:
+        return array.view(dtype), starts
+    if not (count & count - 1 or np.bitwise_or.reduce(starts, axis=None) & count - 1):  # aligned: four times as fast
+        return np.ndarray((array.size // count,), dtype, array), starts >> count.bit_length() - 1
+    return np.ndarray((max(array.size - count + 1, 0),), dtype, array, strides=(array.itemsize,)), starts
 
 
 def gather(array: Array, starts: Array, count: int) -> Array:
     """The runs of `count` items at `starts`, along a new last axis."""
-    runs: Array = np.ascontiguousarray(windows(array, count)[starts])
-    return runs.view(array.dtype).reshape(*starts.shape, count)
+    runs, index = _runs(array, starts, count)
+    # take() would copy the whole array if it were not laid out plainly.
+    chosen = runs.take(index) if runs.flags.c_contiguous and runs.flags.aligned else np.ascontiguousarray(runs[index])
+    return chosen.view(array.dtype).reshape(*starts.shape, count)
 
 
-def scatter(array: Array, starts: Array, runs: Array) -> None:
+def scatter(array: Array, starts: Array, values: Array) -> None:
     """The inverse of `gather`."""
-    target = windows(array, runs.shape[-1])
-    target[starts] = np.ascontiguousarray(runs).view(target.dtype)[..., 0]
+    runs, index = _runs(array, starts, values.shape[-1])
+    runs[index] = np.ascontiguousarray(values).view(runs.dtype)[..., 0]
 
 
 @dataclass(frozen=True)
@@ -80,13 +87,15 @@ class Memory:
     def read(self, addresses: Array, size: int, active: Array | None = None) -> Array:
         """`size` bytes at each int64 address, along a new last axis; zeros where not active."""
         chosen = addresses if active is None else addresses[active]
-        data = np.empty((*chosen.shape, size), np.uint8)
-        for region, part in self._locate(addresses, chosen, size, "reads"):
-            data[part] = gather(region.data, chosen[part] - region.base, size)
+        located = self._locate(addresses, chosen, size, "reads")
+        parts = [gather(region.data, chosen[part] - region.base, size) for region, part in located]
+        data = parts[0] if len(parts) == 1 else np.empty((*chosen.shape, size), np.uint8)
+        for (_, part), values in zip(located, parts, strict=True) if len(parts) > 1 else ():
+            data[part] = values
         if active is None:
             return data
         padded = np.zeros((*addresses.shape, size), np.uint8)
-        padded[active] = data
+        scatter(padded.reshape(-1), np.flatnonzero(active) * size, data)
         return padded
 
     def write(self, addresses: Array, data: Array, active: Array | None = None) -> None:

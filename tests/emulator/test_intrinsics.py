@@ -38,6 +38,9 @@ def dpp(control, rows=15, zero="false"):
          lambda lane: np.where(lane < 32, lane, 4 * (lane - 32 + 5))),
         ("gfx1250", "{i32, i32} @permlane16.swap(i32 %0, i32 %1, i1 0, i1 0)",
          lambda lane: np.where(lane < 16, lane, 4 * (lane - 16 + 5))),
+        ("gfx950", "i32 @perm(i32 u0x77665544, i32 u0x33221100, i32 %0)",
+         lambda lane: np.select([lane < 8, lane > 12], [0x11 * lane, 0xFF])),
+        ("gfx950", "i32 @perm(i32 %1, i32 %0, i32 u0x01000104)", lambda lane: lane << 16 | 4 * (lane + 5) % 256),
         ("gfx950", "i32 @perm(i32 -2130706432, i32 %0, i32 218893056)", lambda lane: 0xFF00FF00 | lane),
     ],
 )  # fmt: skip

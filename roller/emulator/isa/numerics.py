@@ -72,17 +72,28 @@ def trailing_zeros(x: Array) -> Array:
     return np.where(x == 0, -1, np.bitwise_count(~x & x - 1).astype(np.int32))
 
 
+def _selected_byte(pair: Array, code: Array) -> Array:
+    byte = pair >> 8 * code & 0xFF  # zero from code 8 on
+    if code.max() < 8:
+        return byte
+    sign = pair >> 16 * (code & 3) + 15 & 1
+    return np.where(code > 12, 0xFF, np.where(code >> 2 == 2, sign * 0xFF, byte))
+
+
+def _is_uniform(x: Array) -> bool:
+    return x.shape[1] == 1 and bool((x == x[0, 0]).all())
+
+
 def permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
+    """v_perm. Kernels that widen narrow types spend their time here, so its two usual uses have short cuts."""
+    if _is_uniform(selectors) and max(codes := selectors[0].tobytes()) < 8:
+        parts = (((low, high)[code // 4] >> code % 4 * 8 & 0xFF) << 8 * place for place, code in enumerate(codes))
+        return reduce(np.bitwise_or, parts)
+    if (high == high[0, 0]).all() and (low == low[0, 0]).all():  # a table of eight bytes
+        table = _selected_byte(wide(high[0, :1]) << 32 | low[0, :1], np.arange(256, dtype=np.uint32)).astype(np.uint8)
+        return table.take(np.ascontiguousarray(selectors).view(np.uint8)).view(np.uint32)
     pair = wide(high) << 32 | low
-    result = np.zeros((1, 1), np.uint64)
-    for place in (0, 8, 16, 24):
-        code = selectors >> place & 0xFF
-        byte = pair >> 8 * code & 0xFF  # zero from code 8 on
-        if (code > 7).any():
-            sign = pair >> 16 * (code & 3) + 15 & 1
-            byte = np.where(code > 12, 0xFF, np.where(code >> 2 == 2, sign * 0xFF, byte))
-        result = result | byte << place
-    return result
+    return reduce(np.bitwise_or, (_selected_byte(pair, selectors >> place & 0xFF) << place for place in (0, 8, 16, 24)))
 
 
 def truth_table(table: int, a: Array, b: Array, c: Array) -> Any:
