@@ -1,6 +1,7 @@
 """Facts about compiled kernels that pictures and tests both ask for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from roller.lowering.control import Copy, Register, find
 from roller.lowering.copies import WIDEST_ACCESS, byte_offset
 from roller.lowering.cut import cut
 from roller.lowering.kernel_graph import KernelGraph
-from roller.lowering.shared import Shared, conflicts, places
+from roller.lowering.shared import Shared, places
 from roller.lowering.symbols import Symbols
 from roller.lowering.target import Target
 from roller.ops.expr import evaluate, variables
@@ -41,19 +42,30 @@ class SharedAccess:
     writes: bool
     size_bytes: int  # for each lane
     addresses: NDArray[np.int64]  # of each lane's first byte
-    target: Target  # with the banks as this access meets them
+    target: Target
+
+    @cached_property
+    def lanes(self) -> list[list[list[int]]]:
+        """For each group of lanes that is served together and each bank, one lane for each word that is asked for."""
+        found, banks = [], self.target.banks_for(self.writes)
+        for group in self.target.conflict_groups(self.size_bytes, self.writes):
+            askers: list[dict[int, int]] = [{} for _ in range(banks)]
+            for lane in group:
+                first = int(self.addresses[lane]) // 4
+                for word in range(first, first + -(-self.size_bytes // 4)):
+                    askers[word % banks].setdefault(word, lane)
+            found.append([list(bank.values()) for bank in askers])
+        return found
 
     @property
     def conflicts(self) -> int:
         """The passes through the banks beyond those of a perfect access."""
-        return conflicts(self.target, self.addresses, self.size_bytes)
+        return sum(max(map(len, group)) - 1 for group in self.lanes)
 
 
 def shared_accesses(kernel: KernelGraph) -> list[SharedAccess]:
     """The first wave's worst read, and worst write, of each buffer that lanes address themselves."""
     lanes, starts = np.arange(kernel.target.wave_size), places(kernel.shared)[0]
-    # Where reads are served in irregular groups of lanes, writes still go in lane order, over 32 banks.
-    for_writes = replace(kernel.target, bank_groups={}, banks=32) if kernel.target.bank_groups else kernel.target
     worst: dict[tuple[str, bool], SharedAccess] = {}
     for copy in find(kernel.body, Copy):
         buffer, writes = copy.views[0].memory, isinstance(copy.source, Register)
@@ -62,7 +74,8 @@ def shared_accesses(kernel: KernelGraph) -> list[SharedAccess]:
         offset = byte_offset(copy.views[0].offset, buffer.dtype)
         addresses = starts[buffer.label] + evaluate(offset, dict.fromkeys(variables(offset), 0) | {"lane": lanes})
         size = min(max(len(copy.elements), buffer.dtype.group) * buffer.dtype.bits // 8, WIDEST_ACCESS)
-        access = SharedAccess(buffer, writes, size, addresses + 0 * lanes, for_writes if writes else kernel.target)
+        size = 1 << (size - 1).bit_length()  # 12 bytes of fp6 take the turn of 16
+        access = SharedAccess(buffer, writes, size, addresses + 0 * lanes, kernel.target)
         if access.conflicts > worst.setdefault((buffer.label, writes), access).conflicts:
             worst[buffer.label, writes] = access
     return list(worst.values())

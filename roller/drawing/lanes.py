@@ -71,23 +71,18 @@ def draw_lanes(title: str, kernel: KernelGraph, names: Names) -> Picture:
 
 
 def _banks(access: SharedAccess, names: Names) -> str:
-    target, words = access.target, -(-access.size_bytes // 4)
-    rows = []
-    for number, group in enumerate(target.conflict_groups(access.size_bytes)):
-        users: list[dict[int, int]] = [{} for _ in range(target.banks)]  # the first lane at each word of each bank
-        for lane in group:
-            for word in access.addresses[lane] // 4 + np.arange(words):
-                users[word % target.banks].setdefault(word, lane)
-        width = words if words in (2, 4) and not (access.addresses % (4 * words)).any() else 1
-        rows.append((f"group {number}", [_bank_cell(list(bank.values()), target.wave_size) for bank in users[::width]]))
+    words, banks = -(-access.size_bytes // 4), len(access.lanes[0])
+    width = 1 if (access.addresses % (4 * words)).any() else words  # the banks of one lane share a cell
+    rows = [
+        (f"group {number}", [_bank_cell(lanes, access.target.wave_size) for lanes in group[::width]])
+        for number, group in enumerate(access.lanes)
+    ]
     verb, cost = (
         "Writing" if access.writes else "Reading",
         f"{access.conflicts} extra passes" if access.conflicts else "no conflict",
     )
     note = f"{access.size_bytes}-byte accesses; banks across"
-    return grid(
-        f"{verb} {names(access.buffer.label)}: {cost}", note, _spans(range(0, target.banks, width), width), rows
-    )
+    return grid(f"{verb} {names(access.buffer.label)}: {cost}", note, _spans(range(0, banks, width), width), rows)
 
 
 def _bank_cell(lanes: list[int], wave_size: int) -> str:

@@ -84,6 +84,11 @@ def test_lanes_and_banks(program):
     assert any(re.fullmatch("Reading B.tile: .*", word) for word in texts(roller.draw(program, view="banks")))
 
 
+def test_banks_of_six_bit_values():
+    program = roller.compile(gemm("fp6"), "gfx950", sizes=SIZES, mac_m=64, mac_n=64)
+    assert any(word.startswith("Reading A") for word in texts(roller.draw(program, view="banks")))
+
+
 def test_the_page_ties_operations_to_their_assembly(program):
     page = roller.draw(program, view="explorer").html
     data = json.loads(page.partition('type="application/json">')[2].partition("</script>")[0])
