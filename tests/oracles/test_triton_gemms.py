@@ -78,6 +78,16 @@ def test_block_scaled_gemms(kernels, target, side, opcodes, types):
     check(problem, opcodes, order="shuffled")
 
 
+@pytest.mark.parametrize(
+    ("first", "block", "scale_type"), [("e4m3", 16, "u8"), ("e2m1", 16, "fp8e4nv"), ("e2m1", 32, "fp8e4nv")]
+)
+def test_blocks_of_16_and_e4m3_scales(kernels, first, block, scale_type):
+    problem = kernels.scaled_problem(
+        "gfx1250", (first, "e2m1"), WHOLE, (64, 64, 256), block=block, scale_type=scale_type
+    )
+    check(problem, f"v_wmma_scale{'16' * (block == 16)}_f32_16x16x128_f8f6f4")
+
+
 @pytest.mark.parametrize(("target", "opcode"), [("gfx950", "ds_read_b64_tr_b4"), ("gfx1250", "ds_load_tr4_b64")])
 def test_four_bit_transposed_reads(kernels, target, opcode):
     check(kernels.scaled_problem(target, ("e4m3", "e2m1"), WHOLE, (64, 64, 256), along_k=False), opcode)

@@ -57,6 +57,7 @@ def descriptor_gemm(a, b, c, m, n, k, BM: tl.constexpr, BN: tl.constexpr, BK: tl
 def scaled_gemm(
     a, scale_a, b, scale_b, c, n, k,
     A: tl.constexpr, B: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, ALONG_K: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A and B are contiguous along K; or else B is contiguous, and packed, along N."""
     PA: tl.constexpr = 2 if A == "e2m1" else 1
@@ -68,8 +69,8 @@ def scaled_gemm(
         b += columns[None, :] * (k // PB) + tl.arange(0, BK // PB)[:, None]
     else:
         b += tl.program_id(1) * (BN // PB) + tl.arange(0, BN // PB)[None, :] + tl.arange(0, BK)[:, None] * (n // PB)
-    scale_a += rows * (k // 32) + tl.arange(0, BK // 32)[None, :]
-    scale_b += columns[:, None] * (k // 32) + tl.arange(0, BK // 32)[None, :]
+    scale_a += rows * (k // BLOCK) + tl.arange(0, BK // BLOCK)[None, :]
+    scale_b += columns[:, None] * (k // BLOCK) + tl.arange(0, BK // BLOCK)[None, :]
     total = tl.zeros((BM, BN), tl.float32)
     for _ in range(0, k, BK):
         x, y = tl.load(a), tl.load(b)
@@ -77,8 +78,8 @@ def scaled_gemm(
         total = tl.dot_scaled(x, x_scale, A, y, tl.load(scale_b), B, total, rhs_k_pack=ALONG_K or PB == 1)
         a += BK // PA
         b += BK // PB if ALONG_K else BK * (n // PB)
-        scale_a += BK // 32
-        scale_b += BK // 32
+        scale_a += BK // BLOCK
+        scale_b += BK // BLOCK
     tl.store(c + rows * n + columns[None, :], total)
 
 
@@ -125,17 +126,23 @@ def stored(values):
     return codes[:, 0::2] | codes[:, 1::2] << 4 if values.dtype == ml_dtypes.float4_e2m1fn else codes
 
 
-def scaled_problem(target, types, sizes, tile, along_k=True, **options):
+def scaled_problem(target, types, sizes, tile, along_k=True, block=32, scale_type="u8", **options):
     """The compiled kernel, its grid, its output and the expected result."""
     (m, n, k), random = sizes, np.random.default_rng(1)
     values = [small_values(random, (lines, k), name) for lines, name in zip((m, n), types, strict=True)]
-    scales = [random.integers(126, 130, (lines, k // 32), np.uint8) for lines in (m, n)]
+    scales = [random.integers(126, 130, (lines, k // block), np.uint8) for lines in (m, n)]
     if types[0] == "bf16":  # it has no scales
         scales[0][:] = 127
-    a, b = (x.astype(float) * np.repeat(2.0 ** (s - 127.0), 32, axis=1) for x, s in zip(values, scales, strict=True))
+    factors = [2.0 ** (codes - 127.0) for codes in scales]
+    if scale_type != "u8":
+        factors = [factor * random.choice([1, 1.5], factor.shape) for factor in factors]
+        scales = [factor.astype(TYPES[scale_type]) for factor in factors]
+    a, b = (x.astype(float) * np.repeat(factor, block, axis=1) for x, factor in zip(values, factors, strict=True))
     c = np.full((m, n), np.nan, np.float32)
     arguments = [stored(values[0]), scales[0], stored(values[1] if along_k else values[1].T), scales[1], c, n, k]
-    constants = dict(zip(("A", "B", "BM", "BN", "BK", "ALONG_K"), (*types, *tile, along_k), strict=True))
+    constants = dict(
+        zip(("A", "B", "BM", "BN", "BK", "ALONG_K", "BLOCK"), (*types, *tile, along_k, block), strict=True)
+    )
     return Compiled(scaled_gemm, target, arguments, constants, **options), (m // tile[0], n // tile[1]), c, a @ b.T
 
 

@@ -55,10 +55,15 @@ def _scales(decoder: Decoder, fragment: Fragment, scale: Scale) -> Reader:
             .reshape(waves.count, -1, lines)
             .swapaxes(1, 2)
         )
-    if operand.file != "v":
-        raise Fault("the emulator takes WMMA scales from vector registers only")
     data, first = decoder.bytes(operand), 16 * scale.selection if lines == 16 else 0
-    return lambda waves: formats.values(scale.format)[data(waves)[:, first : first + lines]]
+
+    def read(waves: Waves) -> Array:
+        codes = data(waves)[:, first : first + lines]
+        if operand.file != "v" and (operand.file != "s" or (codes != codes[..., :1]).any()):
+            raise Fault("the emulator takes WMMA scales from vector registers, or from scalar ones with equal bytes")
+        return formats.values(scale.format)[codes]
+
+    return read
 
 
 def _fragment_reader(decoder: Decoder, fragment: Fragment) -> Reader:
