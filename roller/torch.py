@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
+from urllib.parse import quote, unquote
 
 import torch
 
@@ -49,10 +50,11 @@ _plans: dict[tuple[Any, ...], Plan] = {}  # shared by layers of one format
 def _arguments(given: Sequence[Any], forms: str, options: str) -> tuple[list[Any], dict[str, Any]]:
     """Values in the order of ARGUMENT_NAMES, and the other arguments of `program_for`.
 
-    `forms` has a line for each of the first five: empty, or the description of the Packed whose bytes it is.
+    `forms` has a field for each of the first five: empty, or the description of the Packed whose bytes it is.
+    Both strings are percent-encoded, because Inductor pastes an op's arguments into the code that it writes.
     """
-    values, settings = list(given), json.loads(options)
-    for index, form in enumerate(forms.split("\n")):
+    values, settings = list(given), json.loads(unquote(options))
+    for index, form in enumerate(map(unquote, forms.split(","))):
         values[index] = _stored(form).around(values[index]) if form else values[index]
     for index, name in ((2, "scale_a"), (3, "scale_b")):
         values[index] = settings.pop(name, values[index])
@@ -103,12 +105,12 @@ _operator = torch.ops.roller.matmul.default
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _constant_text(options: tuple[tuple[str, Any], ...]) -> str:
-    return json.dumps(dict(options), default=str)
+    return quote(json.dumps(dict(options), default=str))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _constant_description(packed: Packed, identity: tuple[int, ...]) -> str:
-    return _describe(packed)
+    return quote(_describe(packed))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -142,7 +144,7 @@ def traced_matmul(
     batches = [x.shape[0] for x in (a, b) if len(x.shape) == 3]
     shape = [*([max(batches)] if batches else []), a.shape[-2], b.shape[-1]]
     settings = _constant_text(tuple(options.items()))
-    result: torch.Tensor = _operator(*tensors, alpha, beta, shape, _torch_type(out_dtype), "\n".join(forms), settings)
+    result: torch.Tensor = _operator(*tensors, alpha, beta, shape, _torch_type(out_dtype), ",".join(forms), settings)
     return result
 
 
@@ -173,8 +175,8 @@ class MXLinear(torch.nn.Module):
     def _set_format(self, weight: str, scales: str, activations: str | None) -> None:
         self.in_features, self.out_features = _stored(weight).shape
         self.activations, self._weight_form, self._scales_form = activations, weight, scales
-        self._forms = "\n".join(("", weight, "", scales, ""))
-        self._options = json.dumps({"quantize_a": activations})
+        self._forms = f",{quote(weight)},,{quote(scales)},"
+        self._options = quote(json.dumps({"quantize_a": activations}))
 
     @classmethod
     def from_linear(

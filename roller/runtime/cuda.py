@@ -9,6 +9,7 @@ from roller.lowering.variant import Binary, Launch, TensorMap
 from roller.runtime.gpu import DeviceError, Gpu, LaunchConfig
 
 _ABI_VERSION = 12000  # of the C functions that are called directly
+_NEVER_BLOCK = ("CtxGetCurrent", "TensorMapReplaceAddress")
 _TENSOR_MAP_BYTES = 128
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # the unsigned CUtensorMapDataType of each size
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
@@ -45,7 +46,8 @@ class CudaGpu(Gpu):
         address, _ = self.call("GetProcAddress", f"cu{name}".encode(), _ABI_VERSION, 1)  # 1: legacy default stream
         if not address:
             raise DeviceError(f"this NVIDIA driver has no cu{name}: Roller needs a driver for CUDA 13")
-        return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+        prototype = ctypes.PYFUNCTYPE if name in _NEVER_BLOCK else ctypes.CFUNCTYPE  # the first keeps the GIL
+        return prototype(ctypes.c_int)(int(address))
 
     @functools.cached_property
     def _context(self) -> int:
@@ -65,7 +67,7 @@ class CudaGpu(Gpu):
         _, identifier, graph, *_ = self.call("StreamGetCaptureInfo", stream)
         return int(identifier), int(graph)
 
-    def submitter(self, binary: Binary, launch: Launch, parameters: int) -> Callable[[int], None]:
+    def submitter(self, binary: Binary, launch: Launch, parameters: int) -> tuple[LaunchConfig, Callable[[], int]]:
         function, attributes = self.function(binary), self.bindings.CUfunction_attribute
         if launch.dynamic_shared_bytes > self._shared_bytes_allowed.get(int(function), 0):
             limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -75,14 +77,7 @@ class CudaGpu(Gpu):
             self.call("FuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
         config = LaunchConfig.of(launch, can_overlap=True)
         arguments = (ctypes.byref(config), ctypes.c_void_p(int(function)), ctypes.c_void_p(parameters), None)
-        launch_kernel = functools.partial(self.c_function("LaunchKernelEx"), *arguments)
-
-        def submit(stream: int) -> None:
-            config.stream = stream
-            if status := launch_kernel():
-                self.check(status, f"launching {launch.symbol}")
-
-        return submit
+        return config, functools.partial(self.c_function("LaunchKernelEx"), *arguments)
 
 
 class EncodedTensorMap:

@@ -89,8 +89,11 @@ class Gpu(ABC):
         """The id and the graph of the capture that the stream is in."""
 
     @abstractmethod
-    def submitter(self, binary: Binary, launch: Launch, parameters: int) -> Callable[[int], None]:
-        """A function that queues the launch on a stream. `parameters` is the address of its array of pointers."""
+    def submitter(self, binary: Binary, launch: Launch, parameters: int) -> tuple[LaunchConfig, Callable[[], int]]:
+        """A function that queues the launch on its configuration's stream, and returns the status.
+
+        `parameters` is the address of the kernel's array of pointers.
+        """
 
     def check(self, status: int, doing: str) -> None:
         if status:

@@ -57,18 +57,18 @@ class HipGpu(Gpu):
         _, identifier, graph, _ = self.call("StreamGetCaptureInfo_v2", stream, None)
         return identifier, int(graph)
 
-    def submitter(self, binary: Binary, launch: Launch, parameters: int) -> Callable[[int], None]:
+    def submitter(self, binary: Binary, launch: Launch, parameters: int) -> tuple[LaunchConfig, Callable[[], int]]:
         function, config = self.function(binary), LaunchConfig.of(launch, can_overlap=False)
         sizes = (*config.grid, *config.block, config.shared_bytes)
 
-        def submit(stream: int) -> None:
-            self.call("ModuleLaunchKernel", function, *sizes, stream, parameters, None)
+        def submit() -> int:
+            return int(self.bindings.hipModuleLaunchKernel(function, *sizes, config.stream, parameters, None)[0])
 
-        def submit_clusters(stream: int) -> None:  # a call that only ROCm 7 and later have
-            config.stream = stream
+        def submit_clusters() -> int:  # a call that only ROCm 7 and later have
             self.call("DrvLaunchKernelEx", ctypes.addressof(config), function, parameters, None)
+            return 0
 
-        return submit_clusters if config.attribute_count else submit
+        return config, submit_clusters if config.attribute_count else submit
 
 
 def find() -> list[Gpu]:

@@ -44,7 +44,7 @@ class Launcher:
 
         self._maps: list[tuple[int, EncodedTensorMap]] = []
         self._parameters: list[Any] = []
-        self._submitters = []
+        self._configs, self._submitters, self._stream = [], [], 0
         spare = iter(range(first_spare, len(self._words)))
         with gpu.lock, gpu.current():
             for binary, launch in launches:
@@ -61,7 +61,9 @@ class Launcher:
                         self._maps.append((slot, tensor_map := EncodedTensorMap(cast(CudaGpu, gpu), argument)))
                         pointers.append(tensor_map.location)
                 self._parameters.append(parameters := (ctypes.c_void_p * len(pointers))(*pointers))
-                self._submitters.append(gpu.submitter(binary, launch, ctypes.addressof(parameters)))
+                config, submit = gpu.submitter(binary, launch, ctypes.addressof(parameters))
+                self._configs.append(config)
+                self._submitters.append((submit, f"launching {launch.symbol}"))
 
     def __call__(self, words: Sequence[int], stream: int) -> None:
         """`words` must not be changed afterwards: the same object is taken to hold the same words."""
@@ -72,8 +74,12 @@ class Launcher:
                 regions = self._scratch.regions(stream, self._scratch_sizes) if self._scratch_sizes else self._regions
                 if words is not self._written or regions is not self._regions:
                     self._patch(words, regions)
-                for submit in self._submitters:
-                    submit(stream)
+                if stream != self._stream:
+                    for config in self._configs:
+                        config.stream = self._stream = stream
+                for submit, doing in self._submitters:
+                    if status := submit():
+                        gpu.check(status, doing)
             finally:
                 if previous is not None:
                     gpu.leave(previous)

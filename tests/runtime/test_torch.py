@@ -1,6 +1,7 @@
 """PyTorch on the CPU, where kernels run on the emulator. test_gpu.py has the rest."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -77,6 +78,13 @@ def test_a_state_dict_brings_its_type_and_layout(linear, layer, x):
         other[0].load_state_dict(linear.state_dict())
     with pytest.raises(RollerError, match="maps 128 to 32"):
         MXLinear.from_linear(torch.nn.Linear(64, 32)).load_state_dict(layer.state_dict())
+
+
+def test_the_ops_text_arguments_are_safe_to_paste_into_code(layer):
+    weight, scales = layer.packed()
+    named = roller.Packed(weight.data, weight.shape, weight.dtype, weight.layout.named("''')\n\\"))
+    hostile = MXLinear(named, scales)
+    assert re.fullmatch(r"[\w%,./~-]*", hostile._forms + hostile._options)
 
 
 def test_shards_hold_the_same_weights(layer):
