@@ -1,4 +1,4 @@
-"""GEMMs written in Triton, compiled ahead of time with no GPU, and run on the emulator."""
+"""Kernels written in Triton, compiled ahead of time with no GPU, and run on the emulator."""
 
 import struct
 
@@ -81,6 +81,21 @@ def scaled_gemm(
         scale_a += BK // BLOCK
         scale_b += BK // BLOCK
     tl.store(c + rows * n + columns[None, :], total)
+
+
+@triton.jit
+def sums_and_maxima(x, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Each column's sum, then each row's maximum: reductions across lanes and waves."""
+    rows, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    tile = tl.load(x + rows[:, None] * COLUMNS + columns[None, :])
+    tl.store(out + columns, tl.sum(tile, 0))
+    tl.store(out + COLUMNS + rows, tl.max(tile, 1))
+
+
+@triton.jit
+def convert(x, out, SIZE: tl.constexpr):
+    index = tl.arange(0, SIZE)
+    tl.store(out + index, tl.load(x + index).to(out.dtype.element_ty))
 
 
 class Compiled:
