@@ -90,7 +90,7 @@ def host_layouts(mib):
         x = sample(mib, layout)
         packed = roller.preSwizzle(x, layout)
         assert np.array_equal(np.asarray(packed), x)
-        ours, copy, undo = best_ms(lambda: roller.preSwizzle(x, layout), x.copy, packed.codes)  # noqa: B023
+        ours, copy, undo = best_ms(lambda: roller.preSwizzle(x, layout), x.copy, packed.codes, repeats=5)  # noqa: B023
         tracemalloc.start()
         roller.preSwizzle(x, layout)
         peak = (x.nbytes + tracemalloc.get_traced_memory()[1]) / (x.nbytes + packed.nbytes)

@@ -75,9 +75,9 @@ class DataType:
     def nan_code(self) -> int | None:
         """The code that `encode` gives to NaN, or None where the type has no NaN."""
         ones = (1 << (self.exponent_bits + self.mantissa_bits)) - 1
-        if self.nan == "ieee":
+        if self.nan == "ieee" and self.bits > 8:
             return ones >> (self.mantissa_bits - 1) << (self.mantissa_bits - 1)
-        return {"ones": ones, "negative_zero": ones + 1, "none": None}[self.nan]
+        return {"ieee": ones, "ones": ones, "negative_zero": ones + 1, "none": None}[self.nan]
 
     def decode(self, codes: ArrayLike) -> NDArray[np.float64]:
         """The exact value of each code."""

@@ -17,7 +17,7 @@ Offsets = NDArray[np.int64]
 _VECTOR_BYTES = 16
 _WIDEST_COPY = 64
 _PAGE_BYTES = 4096
-_MOST_PAGES_AHEAD = 192  # a block that reads more would push its own lines out of the cache
+_CROWDED = 1 << 13  # pages read x pages written, from which reading ahead pushes a block out of the cache
 _BLOCKS_AHEAD = 2  # a block reads more rows at once than the hardware prefetcher follows
 
 
@@ -50,7 +50,7 @@ def _ordered(width: int, places: Offsets, bundles: Offsets) -> BlockMove:
     """Bundles follow the side that is spread over more pages, whose cache lines would not last until a second visit."""
     read, written = (len(np.unique(side // _PAGE_BYTES)) for side in np.hsplit(bundles, 2))
     scattered = bundles[:, 0 if read >= written else bundles.shape[1] // 2]
-    function = _compile(width, tuple(places.tolist()), _BLOCKS_AHEAD if read <= _MOST_PAGES_AHEAD else 0)
+    function = _compile(width, tuple(places.tolist()), _BLOCKS_AHEAD if read * written < _CROWDED else 0)
     return BlockMove(function, bundles[np.argsort(scattered, kind="stable")])
 
 

@@ -54,7 +54,10 @@ def values(source, shape):
 
 def assert_same(got, expected):
     assert (got.shape, got.dtype, got.layout) == (expected.shape, expected.dtype, expected.layout)
-    np.testing.assert_array_equal(got.to("cpu").data, expected.data)
+    stored = got.to("cpu").data
+    if got.dtype is BF8:  # it has several NaN codes, and GPUs differ in which one a conversion gives
+        stored = BF8.encode(BF8.decode(stored))
+    np.testing.assert_array_equal(stored, expected.data)
 
 
 @conversions

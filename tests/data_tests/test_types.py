@@ -44,6 +44,7 @@ def test_overflow_nan_and_zero():
     assert all(dtype.round([1e300, -1e300]).tolist() == [np.inf, -np.inf] for dtype in (FP16, BF16, FP32))
     assert all(np.isnan(dtype.round(np.nan)) for dtype in NARROW if dtype.nan != "none")
     assert [int(dtype.encode(-1e-300)) for dtype in (FP8, FP8_FNUZ, E8M0)] == [0x80, 0, 0]
+    assert BF8.encode(np.nan) == 0x7F  # as torch and Hopper give it
     assert INT32.round([2.5, -1e30, np.nan]).tolist() == [2, -(2**31), 0]
 
 
