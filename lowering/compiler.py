@@ -129,7 +129,7 @@ class Variant:
 def specialise(command: Command, target: Target, parameters: Parameters, call: Call) -> Specialisation:
     if not command.outputs:
         raise RollerError("the Command stores nothing; end it with T_Store_Tiled(value, tensor)")
-    symbols = Symbols(command, call, target.units)
+    symbols = Symbols(command, call, target.units, small_sizes=target.vendor == "amd")
     return Specialisation(target.name, plan(cut(command, call, symbols, parameters), target, symbols))
 
 

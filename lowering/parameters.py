@@ -4,6 +4,7 @@ import numbers
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from roller.lowering.presets import PRESETS
 from roller.ops.errors import RollerError, unknown
 
 LOAD_PATHS = ("BufferToVGPR", "BufferToLDSViaVGPR", "BufferToLDS", "GlobalToVGPR", "GlobalToLDSViaVGPR", "TDMToLDS")
@@ -13,6 +14,8 @@ STORE_PATHS = (
     "VGPRToGlobalMemoryViaLDSWithBuffer",
     "VGPRToGlobalMemoryViaLDSWithGlobal",
 )
+AUTOMATIC = -1  # for either number of a padding
+_MOST_PADDING = 1 << 16
 
 
 def _whole(least: int, most: int) -> Any:
@@ -25,6 +28,10 @@ def _one_of(*choices: Any) -> Any:
 
 def _flag() -> Any:
     return _one_of(False, True)
+
+
+def _padding() -> Any:
+    return field(default=None, metadata={"pair": (AUTOMATIC, _MOST_PADDING)})
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,6 +51,22 @@ class Parameters:
     load_scale_path_a: str | None = _one_of(*LOAD_PATHS)
     load_scale_path_b: str | None = _one_of(*LOAD_PATHS)
     store_path: str | None = _one_of(*STORE_PATHS)
+    split_store_tile_into_wave_blocks: bool | None = _flag()
+    k_pack: int | None = _whole(1, 2)  # a read of LDS along K, in units of 64 bits
+    pad_a: tuple[int, int] | None = _padding()  # after each run of so many bytes, so many more
+    pad_b: tuple[int, int] | None = _padding()
+    lds_swizzle_mode: str | None = _one_of("None", "Swizzle")
+    swizzle_scale: bool | None = _flag()
+    swizzle_m: int | None = _one_of(16, 32, 64, 128)
+    swizzle_n: int | None = _one_of(16, 32, 64, 128)
+    swizzle_k: int | None = _one_of(2, 4, 8, 16, 32)  # blocks of scales
+    unroll_k: int | None = _whole(1, 16)
+    prefetch: bool | None = _flag()
+    prefetch_in_flight: int | None = _whole(1, 8)
+    prefetch_lds_factor: int | None = _whole(0, 64)
+    prefetch_mix_mem_ops: bool | None = _flag()
+    prefetch_scale: bool | None = _flag()
+    ping_pong: bool | None = _flag()
     rewrite_operands: bool | None = _flag()  # an earlier kernel may widen an operand, or lay it out anew
     workgroup_mapping_dim: int | None = _whole(0, 1)
     workgroup_mapping_value: int | None = _whole(1, 1 << 16)
@@ -52,6 +75,7 @@ class Parameters:
     workgroup_cluster_size_y: int | None = _whole(1, 16)
     workgroups_per_cu: int | None = _whole(1, 8)
     persistent: bool | None = _flag()
+    loop_over_tiles: int | None = field(default=None, metadata={"range": (1, 1024), "flag": (1, 2)})
     num_wgs: int | None = _whole(1, 1 << 20)
     stream_k: str | None = _one_of("none", "standard", "two_tile", "two_tile_dp_first")
     split_k: int | None = _whole(1, 1024)
@@ -59,8 +83,11 @@ class Parameters:
     batch_invariant: bool | None = _flag()
 
     @classmethod
-    def of(cls, **given: Any) -> "Parameters":
-        """Parameters from what a user wrote, checked one by one."""
+    def of(cls, preset: object = None, **given: Any) -> "Parameters":
+        """Parameters from what a user wrote, checked one by one. A preset supplies those that are not given."""
+        if preset is not None:
+            chosen = PRESETS[_checked("preset", preset, {"choices": PRESETS})]
+            given = chosen | {name: value for name, value in given.items() if value is not None}
         rules = {f.name: f.metadata for f in fields(cls)}
         for name in given.keys() - rules.keys():
             raise unknown("parameter", name, rules)
@@ -87,6 +114,15 @@ def _spelling(value: object) -> str:
 
 
 def _checked(name: str, value: Any, rule: Any) -> Any:
+    if "pair" in rule:
+        if not isinstance(value, tuple | list) or len(value) != 2:
+            raise RollerError(f"{name} must be (run, pad) in bytes, such as (1024, 32), not {value!r:.100}")
+        pair = tuple(_checked(f"each number of {name}", number, {"range": rule["pair"]}) for number in value)
+        if any(pair) and not all(pair):
+            raise RollerError(f"{name}={pair} pads nothing: give (0, 0) for no padding, or two numbers other than 0")
+        return pair
+    if "flag" in rule and isinstance(value, bool):
+        return rule["flag"][value]
     if "range" in rule:
         least, most = rule["range"]
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:

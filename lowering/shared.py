@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from roller.lowering.fragments import Digits, count, digits
+from roller.lowering.fragments import Digit, Digits, count, digits
 from roller.lowering.target import Target
 from roller.ops.expr import round_up
 from roller.ops.transforms import Edge, Join, Merge, Split, Xor
@@ -32,6 +32,10 @@ class Shared:
     order: Digits
     swizzle: Swizzle = Swizzle()
     slots: int = 1
+    crossed: tuple[tuple[Digit, Digit], ...] = ()  # the first digit of each pair is XORed with the second
+    pad: tuple[int, int] | None = None  # after each run of so many bytes, so many more
+    least_values: int = 0  # that a slot has room for, if copies write more than the tile
+    overlays: bool = False  # barriers part its use from that of all buffers without this mark, whose bytes it shares
 
     @classmethod
     def flat(cls, label: str, dtype: DataType, values: int) -> "Shared":
@@ -48,7 +52,9 @@ class Shared:
 
     @property
     def slot_values(self) -> int:
-        whole: int = round_up(self.tile_bytes, self.alignment * (3 if self.dtype.bits == 6 else 1))
+        used = max(self.tile_bytes, self.least_values * self.dtype.bits // 8)
+        used += (used - 1) // self.pad[0] * self.pad[1] if self.pad else 0
+        whole: int = round_up(used, self.alignment * (3 if self.dtype.bits == 6 else 1))
         return whole * 8 // self.dtype.bits
 
     @property
@@ -59,9 +65,15 @@ class Shared:
         """From each digit, a dimension of its name, to "position" within a slot. It has an inverse."""
         slowest_first = self.order[::-1]
         merge = Merge(tuple(digit.extent for digit in slowest_first))
-        names = tuple(digit.name for digit in slowest_first)
+        current = {digit: digit.name for digit in slowest_first}
+        crossings = []
+        for digit, key in self.crossed:
+            before = current[digit], current[key]
+            current |= {digit: f"{before[0]}^{before[1]}", key: f"{before[1]}'"}
+            crossings.append(Edge(Xor(2), before, (current[digit], current[key])))
+        names = tuple(current.values())
         if self.swizzle.modulus == 1:
-            return [Edge(merge, names, ("position",))]
+            return [*crossings, Edge(merge, names, ("position",))]
         chunk = CHUNK_BYTES * 8 // self.dtype.bits
         chunks = self.swizzle.line_bytes // CHUNK_BYTES
         extents = (count(self.order) // (chunk * chunks), chunks, chunk)
@@ -70,6 +82,16 @@ class Shared:
             Edge(Split(extents), ("linear",), ("line", "chunk", "value")),
             Edge(Xor(self.swizzle.modulus), ("chunk", "line"), ("swizzled", "key")),
             Edge(Merge(extents), ("key", "swizzled", "value"), ("position",)),
+        ]
+
+    def placement(self) -> list[Edge]:
+        """From "slot" and "position" to "address"."""
+        if not self.pad:
+            return [Edge(Join((self.slot_values, 1)), ("slot", "position"), ("address",))]
+        run, pad = (size_bytes * 8 // self.dtype.bits for size_bytes in self.pad)
+        return [
+            Edge(Split((1, run)), ("position",), ("run", "in_run")),
+            Edge(Join((self.slot_values, run + pad, 1)), ("slot", "run", "in_run"), ("address",)),
         ]
 
     def edges(self) -> list[Edge]:
@@ -83,20 +105,22 @@ class Shared:
             parts = [top, *reversed(below)]
             names = (f"{axis}#rest", *(digit.name for digit in parts))
             found.append(Edge(Split((1, *(digit.extent for digit in parts))), (f"{axis}.local",), names))
-        return [*found, *self.arrangement(), Edge(Join((self.slot_values, 1)), ("slot", "position"), ("address",))]
+        return [*found, *self.arrangement(), *self.placement()]
 
 
 def places(buffers: Iterable[Shared]) -> tuple[dict[str, int], int]:
     """The first byte of each buffer, and the bytes that all take."""
-    starts, end = {}, 0
+    starts, ends = {}, [0, 0]
     for buffer in sorted(buffers, key=lambda b: (-b.alignment, -b.size_bytes)):
-        starts[buffer.label] = round_up(end, buffer.alignment)
-        end = starts[buffer.label] + buffer.size_bytes
-    return starts, end
+        starts[buffer.label] = round_up(ends[buffer.overlays], buffer.alignment)
+        ends[buffer.overlays] = starts[buffer.label] + buffer.size_bytes
+    return starts, max(ends)
 
 
-def conflicts(target: Target, addresses: NDArray[np.int64], read_bytes: int) -> int:
-    """The extra passes that one wave's read takes, given each lane's byte address."""
-    words = addresses[:, None] // 4 + np.arange(-(-read_bytes // 4))
-    groups = target.conflict_groups(read_bytes)
-    return sum(int(np.bincount(np.unique(words[list(group)]) % target.banks).max()) - 1 for group in groups)
+def conflicts(target: Target, addresses: NDArray[np.int64], size_bytes: int, writes: bool = False) -> int:
+    """The extra passes that one wave's access takes, given each lane's byte address."""
+    banks, groups = target.banks_for(writes), np.array(target.conflict_groups(size_bytes, writes))
+    words = np.sort((addresses[groups, None] // 4 + np.arange(-(-size_bytes // 4))).reshape(len(groups), -1))
+    is_new = np.diff(words, prepend=-1) != 0  # lanes that want the same word share it
+    slots = (np.arange(len(groups))[:, None] * banks + words % banks)[is_new]
+    return int((np.bincount(slots, minlength=len(groups) * banks).reshape(-1, banks).max(axis=1) - 1).sum())

@@ -11,12 +11,13 @@ from roller.ops import Command
 from roller.ops.expr import Index, evaluate, var, variables
 
 UNITS = var("$units", 4096, low=1)
-_NAME = re.compile(r"\$(?:large_|no_)?([a-z_]+?)(\d*)(?:/(\d+))?")
+_NAME = re.compile(r"\$(?:large_|small_)?(?:no_)?([a-z_]+?)(\d*)(?:/(\d+))?")
 _AXES = {"batch": -3, "rows": -2, "cols": -1}
 
 # Below these, index arithmetic fits 32 bits. Larger values get variants of their own.
 _USUAL = {"batch": 2**16, "rows": 2**30, "cols": 2**30, "pitch": 2**19, "batch_stride": 2**44}
 _LARGE = 2**44
+_SMALL = 2**20  # tiled layouts make strides of sizes, and a buffer instruction's offset must hold a tile of those
 
 
 def is_symbol(name: str) -> bool:
@@ -26,9 +27,10 @@ def is_symbol(name: str) -> bool:
 class Symbols(dict[str, int]):
     """The value of every symbol for one call."""
 
-    def __init__(self, command: Command, call: Call, usual_units: int) -> None:
+    def __init__(self, command: Command, call: Call, usual_units: int, small_sizes: bool = False) -> None:
         super().__init__({str(UNITS): call.units or usual_units})
         self._command, self._call = command, call
+        self._small = {"rows": _SMALL, "cols": _SMALL} if small_sizes else {}
 
     def _read(self, kind: str, tag: int) -> int:
         if kind in _AXES:
@@ -45,9 +47,15 @@ class Symbols(dict[str, int]):
         """A size or stride of a tag, known to be a multiple of as much of `granule` as it is in this call."""
         value = self._read(kind, tag)
         factor, is_large = gcd(value, granule), value >= _USUAL[kind]
-        name = f"${'large_' * is_large}{'no_' * (value == 0)}{kind}{int(tag)}" + f"/{factor}" * (factor > 1)
+        is_small = value < self._small.get(kind, 0)
+        name = f"${'large_' * is_large}{'small_' * is_small}{'no_' * (value == 0)}{kind}{int(tag)}" + f"/{factor}" * (
+            factor > 1
+        )
         self[name] = value // factor
-        return var(name, (_LARGE if is_large else _USUAL[kind]) // factor, low=int(value > 0)) * factor
+        return (
+            var(name, (_LARGE if is_large else _SMALL if is_small else _USUAL[kind]) // factor, low=int(value > 0))
+            * factor
+        )
 
     def value(self, x: Index) -> int:
         return int(evaluate(x, {name: self[name] for name in variables(x)}))

@@ -59,6 +59,7 @@ class Target:
     max_registers: int  # for one thread
     matrix: tuple[MatrixInstruction, ...] = field(repr=False)  # the preferred first; plain FMA last
     copies: tuple["CopyInstruction", ...] = field(default=(), repr=False)
+    operand_registers: int = 0  # for one thread, if some of its registers can hold only sums
     banks: int = 32
     write_banks: int = 0  # if writes see fewer
     bank_groups: Mapping[int, tuple[tuple[int, ...], ...]] = field(default_factory=dict, repr=False)  # by bytes read
@@ -75,6 +76,17 @@ class Target:
         size = min(self.wave_size, self.banks_for(writes) * 4 // max(size_bytes, 4))
         in_a_row = tuple(tuple(range(first, first + size)) for first in range(0, self.wave_size, size))
         return in_a_row if writes else self.bank_groups.get(size_bytes, in_a_row)
+
+    def holds_apart(self, sums: int, threads: int) -> bool:
+        """Whether each thread's sums go to registers of their own, if a compute unit holds so many threads."""
+        return 0 < self.operand_registers < min(4 * sums, self.registers // threads)
+
+    def registers_beside(self, sums: int, threads: int) -> int:
+        """What each of them has left for all else."""
+        whole = min(self.max_registers, self.registers // threads)
+        if self.holds_apart(sums, threads):
+            return min(whole - sums, self.operand_registers)
+        return min(whole, self.operand_registers or whole) - sums
 
     def banks_for(self, writes: bool) -> int:
         return (writes and self.write_banks) or self.banks

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from roller.lowering import llvm_process
 from roller.lowering.amd import linker
+from roller.lowering.amd.listing import instruction_mix, main_loop
 from roller.lowering.llvm_process import Request
 from roller.lowering.nvidia import assembler
 from roller.lowering.variant import Binary
 from roller.ops.errors import RollerError
 
+FINAL = "; needs no IR passes"  # as a module's first line: they would only take time, and undo its forms
 _AMD_STATS = {
     "vgprs": r"; NumVgprs: (\d+)",
     "agprs": r"; NumAgprs: (\d+)",
@@ -25,6 +27,7 @@ _UNKNOWN_INTRINSIC = re.compile(r"\b(llvm\.[\w.]+)@(?:gotpcrel|rel)|\.extern \.f
 
 
 def _request(llvm_ir: str, processor: str, optimization: int, as_object: bool = False) -> Request:
+    optimization *= not llvm_ir.startswith(FINAL)
     if processor.startswith("gfx"):
         return Request(llvm_ir, "amdgcn-amd-amdhsa", processor, "", optimization, as_object)
     return Request(llvm_ir, "nvptx64-nvidia-cuda", processor, "+ptx87", optimization, as_object)
@@ -57,6 +60,7 @@ def assemble(llvm_ir: str, symbol: str, processor: str, optimization: int = 2, *
         listing = _listing(llvm_ir, processor, optimization)
     epilogue = listing[listing.rfind(".end_amdhsa_kernel") :]
     stats = {name: sum(map(int, re.findall(pattern, epilogue))) for name, pattern in _AMD_STATS.items()}
+    stats |= {f"loop_{kind}": number for kind, number in instruction_mix(main_loop(listing)).items()}
     return Binary(
         symbol, llvm_ir, listing, functools.partial(bytes, early.result()) if early else make_code_object, stats
     )

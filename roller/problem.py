@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,15 +38,19 @@ ACCEPTED_ONLY = (
     *("group", "name", "note", "origin"),
 )
 # The values by which rocRoller says "not in use".
-_UNSET = {
-    "num_wgs": 0,
-    "pad_a": (0, 0),
-    "pad_b": (0, 0),
-    "unroll_k": 0,
-    "wave_b": 1,
-    "workgroup_mapping_dim": -1,
-    "workgroup_mapping_value": -1,
-    **{f"workgroup_cluster_size_{axis}": 0 for axis in "xyz"},
+_UNSET: dict[str, tuple[Any, ...]] = {
+    "num_wgs": (0,),
+    "unroll_k": (0,),
+    "workgroup_mapping_dim": (-1,),
+    "workgroup_mapping_value": (-1,),
+    "workgroup_cluster_size_x": (0,),
+    "workgroup_cluster_size_y": (0,),
+}
+# Settings with only these values here, and why.
+_FIXED: dict[str, tuple[tuple[int, ...], str]] = {
+    "wave_b": ((1,), "matrix instructions of several blocks are not used"),
+    "swizzle_b": ((1,), "matrix instructions of several blocks are not used"),
+    "workgroup_cluster_size_z": ((0, 1), "clusters run along M and N"),
 }
 # Settings that act only under a switch, with rocRoller's defaults for them.
 _SWITCHED: dict[str, dict[str, Any]] = {
@@ -182,8 +186,7 @@ class GEMMProblem:
         """The same fields under their snake_case names."""
         names = [field.name for field in (*dataclasses.fields(cls), *dataclasses.fields(Parameters))]
         names.remove("settings")
-        names += [*ACCEPTED_ONLY, *_UNSET, *_SWITCHED, "swizzle_b", *(name for x in _SWITCHED.values() for name in x)]
-        names += ["lds_swizzle_mode", "loop_over_tiles", "split_store_tile_into_wave_blocks"]
+        names += [*ACCEPTED_ONLY, *_FIXED, "preset"]
         known = {_spelling(name): name for name in names} | {"target": "arch"}
         renamed: dict[str, Any] = {}
         for written, value in given.items():
@@ -230,17 +233,26 @@ class GEMMProblem:
         """For `roller.compile`."""
         if self.arch and self.wavefront_size not in (None, wave_size := targets.target(self.arch).wave_size):
             raise RollerError(f"wavefront_size is {self.wavefront_size}, but {self.arch} has waves of {wave_size}")
-        idle: dict[str, Any] = {**_UNSET, "swizzle_b": 1}
         given = dict(self.settings)
+        for name, (values, why) in _FIXED.items():
+            if (value := given.pop(name, values[0])) not in values:
+                raise RollerError(f"{name} must be {' or '.join(map(str, values))}, not {value!r:.100}: {why}")
+        used = {name: value for name, value in given.items() if value not in _UNSET.get(name, ())}
+        idle = set(self._idle_upstream(used))
+        return {name: value for name, value in Parameters.of(**used).given.items() if name not in idle}
+
+    def _idle_upstream(self, given: Mapping[str, Any]) -> Iterator[str]:
+        """The settings that rocRoller's cases carry although the rest of the case gives them nothing to act on."""
         for switch, defaults in _SWITCHED.items():
-            idle |= {} if given.get(switch) else defaults
-        for side in "ab":
-            if getattr(self, f"scale_{side}_mode") != "Separate":
-                idle[f"load_scale_path_{side}"] = "BufferToVGPR"
-        if given.get("workgroup_cluster_size_z") == 1:
-            idle["workgroup_cluster_size_z"] = 1
-        used = {name: value for name, value in given.items() if name not in idle or idle[name] != value}
-        return Parameters.of(**used).given
+            if not given.get(switch):
+                yield from (name for name, value in defaults.items() if switch in given or given.get(name) == value)
+        modes = {side: getattr(self, f"scale_{side}_mode") for side in "ab"}
+        for side, mode in modes.items():
+            name = f"load_scale_path_{side}"
+            if mode == "SingleScale" or (mode == "None" and given.get(name) == "BufferToVGPR"):
+                yield name
+        if "SingleScale" in modes.values() and "Separate" not in modes.values():
+            yield from ("prefetch_scale", "swizzle_scale", *_SWITCHED["swizzle_scale"])
 
     def _on_arch(self, dtype: DataType) -> DataType:
         """rocRoller's FP8 and BF8 are the fnuz types on gfx942."""

@@ -11,18 +11,24 @@ from roller.lowering.copies import LaneExchange, LoadToShared, PerLane, byte_off
 from roller.lowering.emit.bits import Piece
 from roller.lowering.emit.builder import I32, I64, TRUE, Value, integer
 from roller.lowering.emit.emitter import LOOP_METADATA
-from roller.lowering.emit.machine import GLOBAL, Machine, Operands
-from roller.lowering.fragments import count
+from roller.lowering.emit.machine import GLOBAL, SHARED, Machine, Operands
 from roller.lowering.kernel_graph import OUTPUT, WORKGROUP, KernelGraph
-from roller.ops.expr import Index, constant_of, from_terms, partition, terms_of, variables
+from roller.lowering.passes.hold_sums import holds_sums_apart
+from roller.lowering.shared import Shared
+from roller.lowering.toolchain import FINAL
+from roller.ops.expr import Index, constant_of, from_terms, highest, partition, terms_of, variables
 
 _BUFFER = "ptr addrspace(8)"
 _BUFFER_FLAGS = {True: 0x27000, False: 0x31027000}  # for CDNA, and for the others
 _BUFFER_BYTES = 2**31 - 1  # so an offset with its top bit set is out of range
 _OUT_OF_RANGE = 1 << 31
 _IMMEDIATE = 4096
-_ARCHITECTURAL_SUMS = 128  # more sums than this stay in the accumulation registers
+_SHARED_IMMEDIATE = 1 << 16
 _MOST_PENDING = 63
+_UNUSED_INPUTS = (
+    *("dispatch-ptr", "dispatch-id", "queue-ptr", "implicitarg-ptr", "lds-kernel-id", "flat-scratch-init"),
+    *(f"{name}-id-{axis}" for name in ("workgroup", "workitem", "cluster") for axis in "yz"),
+)
 _ZEROS = "@zeros = internal addrspace(1) constant [16 x i8] zeroinitializer, align 16"
 
 # LLVM would wait for all loads to LDS before any read of it. We count those waits, and say that the two never alias.
@@ -43,6 +49,9 @@ class AmdMachine(Machine):
         arguments = ", ".join(map(str, self.arguments.values()))
         waves = -(-self.threads // self.target.wave_size * self.kernel.parameters.number("workgroups_per_cu") // 4)
         attributes = f'"amdgpu-flat-work-group-size"="{self.threads},{self.threads}" "amdgpu-waves-per-eu"="{waves}"'
+        attributes += "".join(f' "amdgpu-no-{name}"' for name in _UNUSED_INPUTS)
+        if self.target.is_cdna and not any(map(holds_sums_apart, self.kernels)):
+            attributes += ' "amdgpu-agpr-alloc"="0"'
         if self.target.max_cluster > 1:  # zeros: there are none
             cluster = self.kernel.cluster()
             attributes += f' "amdgpu-cluster-dims"="{f"{cluster},1,1" if cluster > 1 else "0,0,0"}"'
@@ -50,6 +59,7 @@ class AmdMachine(Machine):
             attributes += f" prologue [{len(words)} x i32] [{', '.join(str(integer(word)) for word in words)}]"
         shared = f"@shared = internal addrspace(3) global [{self.shared_bytes} x i8] undef, align 1024"
         lines = [
+            FINAL,
             *[shared] * bool(self.shared_bytes),
             f"define amdgpu_kernel void @{symbol}({arguments}) {attributes} {{",
             "entry:",
@@ -58,6 +68,7 @@ class AmdMachine(Machine):
             *self.code.declarations.values(),
             LOOP_METADATA,
             _SCOPES,
+            "!7 = !{}",
         ]
         return "\n".join(lines) + "\n"
 
@@ -72,6 +83,26 @@ class AmdMachine(Machine):
 
     # Memory.
 
+    def _entry(self, table: str, position: Index) -> Value:
+        pointer = self.pointer(View(self._tables[table], "", offset=position))
+        return self.code.pure(I32, f"load i32, {pointer}, align 4, !invariant.load !7")
+
+    def pointer(self, view: View, further_bytes: int = 0, is_fill: bool = False) -> Value:
+        """In LDS: a register that the K loop never changes, plus its stage's start, plus the instruction's offset."""
+        if not isinstance(view.memory, Shared):
+            return super().pointer(view, further_bytes)
+        code, value = self.code, self.indices.value
+        stage, rest = partition(byte_offset(view.offset, view.memory.dtype) + further_bytes, ["k.step"])
+        place = self.places[view.memory.label]
+        near = constant_of(rest) % _SHARED_IMMEDIATE
+        address = code.op("add", code.cast("ptrtoint", Value(SHARED, "@shared"), I32), value(rest + place - near, I32))
+        if is_fill and stage == 0 and "k.tile" in self.indices.variables:
+            # Or LLVM would keep each load's address in a scalar register of its own, and run out of them.
+            (address,) = code.asm([I32], "", "=s,0,s", address, self.indices.variables["k.tile"], pure=True)
+        if stage != 0:  # opaque, or LLVM would step each address through the stages by itself
+            address = code.op("add", address, code.asm([I32], "", "=s,0", value(stage, I32), pure=True)[0])
+        return code.cast("inttoptr", code.op("add", address, near), SHARED)
+
     def access_metadata(self, view: View) -> str:
         return _READS if view.is_shared else ""
 
@@ -80,16 +111,21 @@ class AmdMachine(Machine):
         is_flat = isinstance(copy.instruction, PerLane) and copy.instruction.flat
         return view.is_global and not is_flat and fits_buffer(view)
 
-    def _buffer(self, view: View, start: int, when: Value, immediate: bool) -> tuple[Value, Value, Value]:
+    def _buffer(self, copy: Copy, start: int, when: Value, immediate: bool) -> tuple[Value, Value, Value]:
         """A resource and the vector and scalar offsets. Bounds that all lanes share cost no vector instruction."""
-        code, indices = self.code, self.indices
+        code, indices, view = self.code, self.indices, copy.views[0]
         assert view.memory
         by_lane, shared = partition(byte_offset(view.offset, view.memory.dtype) + start, ["lane"])
-        small = [(atom, c) for atom, c in terms_of(shared) if atom.low >= 0 and 0 <= atom.high * c < 2**27]
+        steady = partition(shared, ["k.tile"])[1]  # the rest moves the base, once for all of a step's loads
+        small = [(atom, c) for atom, c in terms_of(steady) if atom.low >= 0 and 0 <= atom.high * c < 2**29]
+        while highest(from_terms(small)) >= 2**30 - 2**27:
+            small.remove(max(small, key=lambda term: term[0].high * term[1]))
         constant = constant_of(shared) if 0 <= constant_of(shared) < 2**27 else 0
-        scalar: Index = from_terms(small[:6], constant)
+        scalar: Index = from_terms(small, constant)
         folded = constant % _IMMEDIATE if immediate else 0
-        each = [bound for bound in view.bounds if "lane" in variables(bound[0])]
+        # An operand's lines are tested once, ahead of the K loop, into a register that it needs anyway.
+        apart = {"lane"} if copy.frame == OUTPUT else {"lane", "m.tile", "n.tile"}
+        each = [bound for bound in view.bounds if apart & variables(bound[0])]
         alike = [bound for bound in view.bounds if bound not in each]
         base = code.advance(self.base(view.memory), indices.value(shared - scalar, I64))
         size = code.select(indices.holds(alike), integer(_BUFFER_BYTES, I64), 0)
@@ -105,13 +141,13 @@ class AmdMachine(Machine):
         if not self._uses_buffer(copy):
             return super().load_part(copy, start, size, when)
         function = f"llvm.amdgcn.raw.ptr.buffer.load.{matrix.mangled(kind)}"
-        return self.code.call(kind, function, *self._buffer(view, start, when, immediate=True), integer(0), pure=False)
+        return self.code.call(kind, function, *self._buffer(copy, start, when, immediate=True), integer(0), pure=False)
 
     def store_part(self, copy: Copy, start: int, size: int, value: Value, when: Value) -> None:
         if not self._uses_buffer(copy):
             super().store_part(copy, start, size, value, when)
             return
-        address = self._buffer(copy.views[0], start, when, immediate=True)
+        address = self._buffer(copy, start, when, immediate=True)
         function = f"llvm.amdgcn.raw.ptr.buffer.store.{matrix.mangled(value.type)}"
         self.code.call("void", function, value, *address, integer(0))
 
@@ -126,8 +162,12 @@ class AmdMachine(Machine):
             return
         assert isinstance(instruction, LoadToShared)
         if instruction.checks_bounds:
-            resource, vector, scalar = self._buffer(source, 0, TRUE, immediate=False)  # an immediate would move LDS too
-            arguments = resource, self.pointer(destination.given({"lane": 0})), integer(instruction.size_bytes)
+            resource, vector, scalar = self._buffer(copy, 0, TRUE, immediate=False)  # an immediate would move LDS too
+            arguments = (
+                resource,
+                self.pointer(destination.given({"lane": 0}), is_fill=True),
+                integer(instruction.size_bytes),
+            )
             code.call(
                 "void", "llvm.amdgcn.raw.ptr.buffer.load.lds", *arguments, vector, scalar, zero, zero, metadata=_FILLS
             )
@@ -162,12 +202,8 @@ class AmdMachine(Machine):
     def multiply(self, multiply: Multiply, operands: Operands) -> list[Piece]:
         return matrix.multiply(self.code, multiply, operands)
 
-    def first_of_loop(self, value: Value, is_zero_sum: bool) -> Value:
-        """LLVM keeps sums in the accumulation registers only if it cannot see that they all start as one constant."""
-        sums = count(self.kernel.fragments[OUTPUT].registers) * len(self.kernel.job.products)
-        if is_zero_sum and self.target.is_cdna and sums > _ARCHITECTURAL_SUMS:
-            return self.code.asm([value.type], "", "=a,0", value)[0]
-        return value
+    def pinned(self, values: Sequence[Value]) -> list[Value]:
+        return [self.code.asm([value.type], "", "=a,0", value)[0] for value in values]
 
     def from_partner(self, value: Value, partner: int) -> Value:
         address = self.code.op("shl", self.code.op("xor", self.indices.variables["lane"], partner), 2)

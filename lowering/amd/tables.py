@@ -48,6 +48,7 @@ GFX950 = AmdTarget(
     shared_bytes=160 * _KIB,
     registers=4 * 512 * 64,
     max_registers=512,
+    operand_registers=256,
     matrix=(
         *mfma_scaled(),
         *mfma_8_bit(FP8, BF8),
@@ -83,6 +84,7 @@ GFX942 = AmdTarget(
     shared_bytes=64 * _KIB,
     registers=4 * 512 * 64,
     max_registers=512,
+    operand_registers=256,
     matrix=(*mfma_8_bit(FP8_FNUZ, BF8_FNUZ), *_cdna3_16_bit(16), *_MFMA_FP32, plain_fma(64)),
     copies=(LoadToShared(4),),
     bank_groups={16: _groups([0, 20], [4, 16], [8, 28], [12, 24])},
@@ -144,6 +146,7 @@ GFX90A = AmdTarget(
     shared_bytes=64 * _KIB,
     registers=4 * 512 * 64,
     max_registers=512,
+    operand_registers=256,
     matrix=(
         *_cdna3_16_bit(32, "flushing"),
         *mfma("bf16", 8, (BF16, BF16), "i16", 32, "flushing"),

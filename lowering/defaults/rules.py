@@ -1,5 +1,6 @@
 """Why a complete set of parameters cannot work, as far as can be told before the passes run."""
 
+from roller.lowering.defaults.idle import idle_setting
 from roller.lowering.defaults.model import stage_bytes
 from roller.lowering.job import Job, Reduce
 from roller.lowering.parameters import Parameters
@@ -42,7 +43,7 @@ def objection(job: Job, target: Target, instruction: MatrixInstruction, paramete
     for value in job.values:
         if isinstance(value, Reduce) and value.block and number(f"mac_{value.axis}") % value.block:
             return f"mac_{value.axis} must be a multiple of the output's blocks of {value.block}"
-    return _scheduling_objection(job, target, instruction, parameters)
+    return _scheduling_objection(job, target, instruction, parameters) or idle_setting(job, target, parameters)
 
 
 def _scheduling_objection(
@@ -64,6 +65,8 @@ def _scheduling_objection(
         return "give stream_k or split_k, not both"
     if streams and parameters.batch_invariant:
         return "stream_k cuts K by the number of tiles, so it cannot be batch_invariant; use split_k"
+    if number("loop_over_tiles") > 1 and (splits_k(parameters) or parameters.persistent or parameters.num_wgs):
+        return "loop_over_tiles sets the number of workgroups, so it excludes stream_k, split_k, persistent and num_wgs"
     if parameters.num_wgs and not (streams or (parameters.persistent and not splits_k(parameters))):
         return "num_wgs needs stream_k or persistent=True"
     return None

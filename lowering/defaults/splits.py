@@ -7,7 +7,7 @@ from roller.lowering.passes.stream_k import splits_k
 
 
 def with_splits(parameters: Parameters, persistent: bool) -> Iterator[Parameters]:
-    if splits_k(parameters):
+    if splits_k(parameters) or parameters.number("loop_over_tiles") > 1:
         yield parameters
         return
     yield parameters.completed(persistent=persistent or bool(parameters.num_wgs))

@@ -4,13 +4,16 @@ from collections.abc import Callable
 
 from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.passes.coalesce import coalesce_stores
+from roller.lowering.passes.hold_sums import hold_sums
 from roller.lowering.passes.instructions import choose_instructions
 from roller.lowering.passes.order import order
 from roller.lowering.passes.pipeline import pipeline
 from roller.lowering.passes.resolve import resolve_indices
+from roller.lowering.passes.results_lockstep import order_pieces
 from roller.lowering.passes.stage import stage_operands
 from roller.lowering.passes.stage_results import stage_results
 from roller.lowering.passes.tile import tile
+from roller.lowering.passes.unroll import unroll
 from roller.lowering.passes.vectorise import vectorise
 from roller.lowering.passes.waits import count_waits
 from roller.lowering.passes.workgroups import map_workgroups
@@ -28,5 +31,8 @@ PASSES: tuple[Pass, ...] = (
     pipeline,
     vectorise,
     order,
+    order_pieces,
+    hold_sums,
     count_waits,
+    unroll,
 )

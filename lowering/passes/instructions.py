@@ -8,8 +8,8 @@ from roller.lowering.fragments import REPLICA, Digits, Fragment, count, digits, 
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.matching import instruction_of
 from roller.lowering.memory_order import SECTOR_BYTES, copy_fragment, memory_order, orders_of
+from roller.lowering.passes.digit_order import packed_k_order, stored_lines
 from roller.lowering.shared import Shared
-from roller.lowering.target import MatrixInstruction
 from roller.ops.errors import RollerError
 
 _EXCHANGED = 8  # results of a reduction that waves exchange at a time
@@ -31,9 +31,10 @@ def _place_multiplies(kernel: KernelGraph) -> None:
     frames = dict(zip("ab", "ba" if swapped else "ab", strict=True))
     frames |= {f"scale_{role}": f"scale_{frame}" for role, frame in frames.items()} | {"result": OUTPUT}
     instruction = instruction_of(kernel.job, kernel.target)
-    k_order = _k_order(kernel, instruction, frames)
+    k_order = _k_order(kernel, frames) if instruction.reads_shared else packed_k_order(kernel, instruction)
+    lines = {} if instruction.reads_shared else stored_lines(kernel)
     axes = {"i": "n", "j": "m"} if swapped else {"i": "m", "j": "n"}
-    instruction = instruction.placed(axes, dict(zip(digits("k", kernel.tile("k")), k_order, strict=True)))
+    instruction = instruction.placed(axes, dict(zip(digits("k", kernel.tile("k")), k_order, strict=True)) | lines)
     result = instruction.fragments["result"]
     waves = {
         "m": parameters.number("workgroup_size_x") // kernel.target.wave_size,
@@ -74,13 +75,13 @@ def _deal(free: Digits, waves: int, axis: str) -> Digits:
     return tuple(sorted(dealt))
 
 
-def _k_order(kernel: KernelGraph, instruction: MatrixInstruction, frames: dict[str, str]) -> Digits:
+def _k_order(kernel: KernelGraph, frames: dict[str, str]) -> Digits:
     """The digits of k in the order that the instruction sees them. A sum may run in any order, so follow memory."""
     natural = kernel.tile_digits("k")
     product = kernel.job.products[0]
     loads = [copy for copy in find(kernel.body, Copy) if copy.frame == frames["b"]]
     converts_rows = getattr(product, frames["a"]).inputs
-    if instruction.reads_shared and converts_rows and len(loads) == 1 and isinstance(loads[0].source, View):
+    if converts_rows and len(loads) == 1 and isinstance(loads[0].source, View):
         stored = tuple(digit for digit in memory_order(kernel, loads[0].source) if digit.axis == "k")
         if [digit.extent for digit in stored] == [digit.extent for digit in natural]:
             return stored

@@ -10,7 +10,6 @@ from roller.lowering.boxes import Box
 from roller.lowering.control import (
     Acquire,
     Await,
-    Barrier,
     Body,
     Commit,
     Copy,
@@ -28,13 +27,13 @@ from roller.lowering.control import (
     feeding,
     find,
     rewrite,
-    substitute,
 )
 from roller.lowering.fragments import count
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.passes.pipeline_lockstep import in_lockstep, stage_range
+from roller.lowering.passes.ring import at_step, fills
 from roller.lowering.shared import Shared, places
 from roller.ops.errors import RollerError
-from roller.ops.expr import Index
 from roller.ops.types import INT32
 
 _RESERVED_BYTES = 1024  # of a compute unit's shared memory, for each workgroup after the first
@@ -42,7 +41,7 @@ _RESERVED_BYTES = 1024  # of a compute unit's shared memory, for each workgroup 
 
 def pipeline(kernel: KernelGraph) -> KernelGraph:
     loop = kernel.k_loop
-    filled = {copy.destination.memory for copy in find(loop.body if loop else (), Copy) if _fills(copy)}  # type: ignore[union-attr]
+    filled = {copy.destination.memory for copy in find(loop.body if loop else (), Copy) if fills(copy)}  # type: ignore[union-attr]
     buffers = [buffer for buffer in kernel.shared if buffer in filled]
     if not buffers:
         _stages(kernel, [])
@@ -51,16 +50,17 @@ def pipeline(kernel: KernelGraph) -> KernelGraph:
     kernel = kernel.edited(job=replace(kernel.job, parameters=kernel.parameters.completed(stages=stages)))
 
     def in_ring(view: View) -> View:
-        return replace(view, memory=replace(view.memory, slots=stages)) if view.memory in buffers else view  # type: ignore[type-var]
+        return replace(view, memory=_in_stages(kernel, view.memory, stages)) if view.memory in buffers else view  # type: ignore[type-var]
 
     kernel = kernel.with_k_loop(
         lambda loop: [replace(loop, body=tuple(n.with_operands(in_ring, View) for n in loop.body))]
     )
-    return _with_roles(kernel, stages, buffers) if kernel.producer_waves else _in_lockstep(kernel, Ring(stages))
+    return _with_roles(kernel, stages, buffers) if kernel.producer_waves else in_lockstep(kernel, Ring(stages))
 
 
-def _fills(node: Node) -> bool:
-    return isinstance(node, Copy) and isinstance(node.destination, View) and node.destination.is_shared
+def _in_stages(kernel: KernelGraph, buffer: Shared, stages: int) -> Shared:
+    """Without producer waves, nothing fills the ring once the loop has ended."""
+    return replace(buffer, slots=stages, overlays=not kernel.producer_waves)
 
 
 def _signals(stages: int) -> Shared:
@@ -76,11 +76,10 @@ def _stages(kernel: KernelGraph, buffers: list[Shared]) -> int:
 
     def needs(stages: int) -> int:
         signals = [_signals(stages)] * bool(kernel.producer_waves)
-        return places([*others, *signals, *(replace(buffer, slots=stages) for buffer in buffers)])[1]
+        return places([*others, *signals, *(_in_stages(kernel, buffer, stages) for buffer in buffers)])[1]
 
-    asynchronous = all(copy.is_asynchronous for copy in find(kernel.body, Copy) if _fills(copy))
-    most = 16 if kernel.producer_waves else 4 if asynchronous else 2
-    stages = parameters.stages or next((n for n in range(most, 1, -1) if needs(n) <= room), 1)
+    least, most = (1, 16) if kernel.producer_waves else stage_range(kernel)
+    stages = parameters.stages or next((n for n in range(most, least, -1) if needs(n) <= room), least)
     if needs(stages) > room:
         tile = " x ".join(str(kernel.tile(axis)) for axis in "mnk")
         raise RollerError(
@@ -90,36 +89,10 @@ def _stages(kernel: KernelGraph, buffers: list[Shared]) -> int:
     return stages
 
 
-def _at_step(nodes: Body, step: Index, ring: Ring) -> Body:
-    def mark(view: View) -> View:
-        return replace(view, step=step) if view.is_shared else view
-
-    return substitute((node.with_operands(mark, View) for node in nodes), {"slot": step % ring.stages})
-
-
-def _in_lockstep(kernel: KernelGraph, ring: Ring) -> KernelGraph:
-    def pipelined(loop: Loop) -> Body:
-        fill, read = feeding(loop.body, _fills)
-        step = kernel.declare("k.step", 2**30)
-        lead = ring.stages - 1
-
-        def filling(ahead: Index, tile: Index) -> Body:
-            copies = substitute(fill, {"k.tile": tile})
-            return Acquire(ring, ahead), *_at_step(copies, ahead, ring), Commit(ring, ahead)
-
-        prologue = [node for ahead in range(lead) for node in filling(ahead, loop.start + ahead)]
-        fills, waits = filling(step + lead, loop.variable + lead), (Await(ring, step),)
-        body = (*(waits + fills if lead else fills + waits), *_at_step(read, step, ring), Release(ring, step))
-        # Copies past the last step fetch nothing that is used, but must land before the ring is filled again.
-        return Let(step, 0), *prologue, replace(loop, body=(*body, Let(step, step + 1))), Barrier(pending=0)
-
-    return kernel.with_k_loop(pipelined)
-
-
 def _with_roles(kernel: KernelGraph, stages: int, buffers: list[Shared]) -> KernelGraph:
     assert kernel.k_loop
     lanes = kernel.target.wave_size
-    copies = [copy for copy in find(kernel.k_loop.body, Copy) if _fills(copy)]
+    copies = [copy for copy in find(kernel.k_loop.body, Copy) if fills(copy)]
     boxes = [copy for copy in copies if isinstance(copy.instruction, Box)]
     only_boxes = len(boxes) == len(copies)
     box_bytes = sum(copy.views[1].memory.tile_bytes for copy in boxes)  # type: ignore[union-attr]
@@ -130,14 +103,14 @@ def _with_roles(kernel: KernelGraph, stages: int, buffers: list[Shared]) -> Kern
     leader = (kernel.thread(producers), 1)
 
     def producing(loop: Loop) -> Body:
-        fill = _at_step(feeding(loop.body, _fills)[0], step, ring)
+        fill = at_step(feeding(loop.body, fills)[0], step, ring)
         issued = tuple(node for node in fill if isinstance(node, Copy) and isinstance(node.instruction, Box))
         if issued and not only_boxes:
             fill = (If(leader, issued), *(node for node in fill if node not in issued))
         return (replace(loop, body=(Acquire(ring, step), *fill, Commit(ring, step), Let(step, step + 1))),)
 
     def consuming(loop: Loop) -> Body:
-        read = _at_step(feeding(loop.body, _fills)[1], step, ring)
+        read = at_step(feeding(loop.body, fills)[1], step, ring)
         return (replace(loop, body=(Await(ring, step), *read, Release(ring, step), Let(step, step + 1))),)
 
     producer = _pruned(kernel.with_k_loop(producing).body, keeps_stores=False)
@@ -166,7 +139,7 @@ def _pruned(body: Body, keeps_stores: bool) -> Body:
 
     def has_effect(node: Node) -> bool:
         in_ring = isinstance(node, Token) or (
-            isinstance(node, Copy) and _fills(node) and node.views[-1].step is not None
+            isinstance(node, Copy) and fills(node) and node.views[-1].step is not None
         )
         return in_ring or isinstance(node, Let) or (keeps_stores and not node.writes)
 

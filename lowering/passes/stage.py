@@ -4,16 +4,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from roller.lowering.boxes import Box
-from roller.lowering.control import Copy, Multiply, Node, Register, View, find, rewrite
-from roller.lowering.copies import LoadToShared, PerLane, vector_values
-from roller.lowering.fragments import Digits, Fragment, count, digits, leading, spread, without
+from roller.lowering.control import Copy, Multiply, Node, Register, find, rewrite
+from roller.lowering.copies import PerLane, vector_values
+from roller.lowering.fragments import Digits, count, leading, without
 from roller.lowering.kernel_graph import WORKGROUP, KernelGraph
-from roller.lowering.memory_order import Order, copy_fragment, memory_order, orders_of
-from roller.lowering.passes.resolve import resolve_copy
+from roller.lowering.memory_order import copy_fragment, memory_order, orders_of
+from roller.lowering.passes.paths import (
+    add_passing_frame,
+    copying_threads,
+    fill_through,
+    is_flat,
+    k_first,
+    loads_of,
+    path_of,
+    refusal,
+)
+from roller.lowering.passes.stage_lockstep import stage_in_lockstep
 from roller.lowering.passes.staging import box_copy, match_box, reading_cost, shared_view
 from roller.lowering.shared import CHUNK_BYTES, Shared, Swizzle
-from roller.ops.errors import RollerError
-from roller.ops.transforms import Join, invert
 from roller.ops.types import DataType
 
 _SPANS = (128, 64, 32, 16)  # the rows, in bytes, that a copy engine and the matrix units can swizzle
@@ -26,52 +34,29 @@ def stage_operands(kernel: KernelGraph) -> KernelGraph:
     kernel = kernel.edited()
     instruction = find(loop.body, Multiply)[0].instruction
     assert instruction
-    if instruction.reads_shared:
-        kernel.producer_waves = kernel.target.producer_waves
-        for role in "ba":
-            _stage_for_matrix_unit(kernel, role)
-    for load in _loads(kernel):
+    if not instruction.reads_shared:
+        return stage_in_lockstep(kernel)
+    kernel.producer_waves = kernel.target.producer_waves
+    for role in "ba":
+        _stage_for_matrix_unit(kernel, role)
+    for load in loads_of(kernel):
         if load.frame in ("a", "b", "scale_a", "scale_b"):
             _replace(kernel, load, _stage_for_registers(kernel, load))
     return kernel
-
-
-def _loads(kernel: KernelGraph) -> list[Copy]:
-    assert kernel.k_loop
-    copies = find(kernel.k_loop.body, Copy)
-    return [c for c in copies if isinstance(c.source, View) and c.source.is_global and not c.is_asynchronous]
 
 
 def _replace(kernel: KernelGraph, old: Node, new: list[Node]) -> None:
     kernel.body = rewrite(kernel.body, lambda node: new if node is old else None)
 
 
-def _path(kernel: KernelGraph, load: Copy) -> tuple[str, str | None]:
-    """The parameter that chooses a load's path, and its value."""
-    order = memory_order(kernel, load.views[0])
-    is_scale = load.frame.startswith("scale") or (kernel.tile("k") > 1 and digits("k", 2)[0] not in order)
-    name = f"load_{'scale_' * is_scale}path_{load.frame[-1]}"
-    return name, getattr(kernel.parameters, name)
-
-
-def _refusal(kernel: KernelGraph, load: Copy, why: str) -> RollerError:
-    name, path = _path(kernel, load)
-    tensor = getattr(load.views[0].memory, "name", "")
-    return RollerError(f"{name}={path!r} cannot load {tensor!r} on {kernel.target.name}: {why}; leave {name} out")
-
-
-def _copying_threads(kernel: KernelGraph) -> int:
-    return kernel.producer_waves * kernel.target.wave_size or kernel.threads
-
-
 def _stage_for_matrix_unit(kernel: KernelGraph, role: str) -> None:
     """Puts one operand of each Multiply where the matrix unit reads it, unless it does better in registers."""
     for operand in dict.fromkeys(getattr(multiply, role) for multiply in find(kernel.body, Multiply)):
-        loads = [load for load in _loads(kernel) if load.frame == operand.frame]
+        loads = [load for load in loads_of(kernel) if load.frame == operand.frame]
         load = next((load for load in loads if load.destination == operand), None)
-        paths = {_path(kernel, one)[1] for one in loads}
-        if role == "b" and (direct := next((x for x in loads if str(_path(kernel, x)[1]).endswith("ToVGPR")), None)):
-            raise _refusal(kernel, direct, "the matrix unit reads this operand from shared memory")
+        paths = {path_of(kernel, one)[1] for one in loads}
+        if role == "b" and (direct := next((x for x in loads if str(path_of(kernel, x)[1]).endswith("ToVGPR")), None)):
+            raise refusal(kernel, direct, "the matrix unit reads this operand from shared memory")
         layouts = list(_unit_layouts(kernel, operand))
         boxed = None
         if load and paths <= {None, "TDMToLDS"}:
@@ -82,7 +67,7 @@ def _stage_for_matrix_unit(kernel: KernelGraph, role: str) -> None:
         elif role == "a":
             continue
         elif paths & {"TDMToLDS", "BufferToLDS"}:
-            raise _refusal(kernel, loads[0], "no such copy brings it into the layout that the matrix unit reads")
+            raise refusal(kernel, loads[0], "no such copy brings it into the layout that the matrix unit reads")
         else:
             shared = layouts[0]
             _convert_while_staging(kernel, operand, shared)
@@ -109,10 +94,10 @@ def _unit_layouts(kernel: KernelGraph, operand: Register) -> Iterator[Shared]:
 def _convert_while_staging(kernel: KernelGraph, operand: Register, shared: Shared) -> None:
     """Moves the work that makes an operand to the copying threads, which store the result in shared memory."""
     old, frame = operand.frame, f"{operand.frame}.copy"
-    loads = [load for load in _loads(kernel) if load.frame == old]
+    loads = [load for load in loads_of(kernel) if load.frame == old]
     if frame not in kernel.fragments:
         orders = [*orders_of(kernel, loads), (shared.order, shared.dtype)]
-        kernel.add_frame(frame, copy_fragment(orders, shared.order, _copying_threads(kernel), kernel.target.wave_size))
+        kernel.add_frame(frame, copy_fragment(orders, shared.order, copying_threads(kernel), kernel.target.wave_size))
 
     def move(node: Node) -> list[Node]:
         if isinstance(node, Multiply):
@@ -140,38 +125,20 @@ def _box(kernel: KernelGraph, load: Copy, shared: Shared) -> Box | None:
 
 def _stage_for_registers(kernel: KernelGraph, load: Copy) -> list[Node]:
     """The copies that bring a load's tile to shared memory as it is, and from there to the load's registers."""
-    _, path = _path(kernel, load)
-    flat = PerLane(flat=True) if str(path).startswith("Global") else None
+    _, path = path_of(kernel, load)
     if str(path).endswith("ToVGPR"):
-        return [replace(load, instruction=flat)]
+        return [replace(load, instruction=PerLane(flat=True) if is_flat(path) else None)]
     assert isinstance(load.destination, Register)
     label, dtype = f"{load.destination}.tile", load.destination.dtype
     order = memory_order(kernel, load.views[0])
-    staged = None
-    if path in (None, "TDMToLDS") and kernel.producer_waves:
-        staged = _by_box(kernel, load, label, dtype, order)
-    if path in (None, "BufferToLDS") and not staged:
-        staged = _by_load_to_shared(kernel, load, _best_swizzled(kernel, load, Shared(label, dtype, order)))
+    staged = _by_box(kernel, load, label, dtype, order) if path in (None, "TDMToLDS") else None
     if not staged and path in ("TDMToLDS", "BufferToLDS"):
-        raise _refusal(kernel, load, "no such instruction fits its type, layout, alignment and sizes")
+        raise refusal(kernel, load, "no such instruction fits its type, layout, alignment and sizes")
     if not staged:
-        k_first = tuple(sorted(order, key=lambda digit: (digit.axis != "k", digit.weight)))
-        shared = _best_swizzled(kernel, load, Shared(label, dtype, k_first))
-        frame, orders = f"{load.destination}.copy", [(order, dtype), (k_first, dtype)]
-        kernel.add_frame(frame, _with_all_axes(kernel, load, orders))
-        passing = Register(f"{load.destination}.passing", dtype, frame)
-        staged = (
-            shared,
-            [Copy(load.source, passing, frame, None, flat), Copy(passing, shared_view(kernel, shared), frame)],
-        )
+        shared = _best_swizzled(kernel, load, Shared(label, dtype, k_first(order)))
+        staged = shared, fill_through(kernel, load, add_passing_frame(kernel, load, order, shared.order), shared, path)
     shared, fill = staged
     return [*fill, Copy(shared_view(kernel, shared), load.destination, load.frame)]
-
-
-def _with_all_axes(kernel: KernelGraph, load: Copy, orders: list[Order]) -> Fragment:
-    fragment = copy_fragment(orders, orders[0][0], _copying_threads(kernel), kernel.target.wave_size)
-    idle = without(kernel.tile_digits(kernel.fragments[load.frame].axes), orders[0][0])
-    return replace(fragment, registers=fragment.registers + idle)
 
 
 def _best_swizzled(kernel: KernelGraph, load: Copy, shared: Shared) -> Shared:
@@ -213,30 +180,3 @@ def _by_box(
         return None
     _, shared, box = min(options, key=lambda option: option[0])  # the engine's speed goes by rows, not by bytes
     return shared, [box_copy(kernel, load.views[0], shared, box)]
-
-
-def _by_load_to_shared(kernel: KernelGraph, load: Copy, shared: Shared) -> tuple[Shared, list[Node]] | None:
-    """Lanes fill consecutive positions, so the inverse of the shared layout tells each what to fetch."""
-    frame, filled = f"{load.destination}.copy", f"{shared.label}.filled"
-    positions = digits("p", count(shared.order))
-    for instruction in kernel.target.copies:
-        if not isinstance(instruction, LoadToShared) or shared.dtype.bits == 6:
-            continue
-        run = leading(positions, vector_values(shared.dtype, instruction.size_bytes))
-        fragment = spread(positions, run, kernel.threads)
-        if any(digit.axis != "p" for digit in fragment.threads):
-            continue
-        trial = kernel.edited()
-        trial.add_frame(frame, fragment, [filled])
-        trial.coordinates.splice(invert(shared.arrangement()), frame, {"position": filled})
-        for axis in kernel.fragments[load.frame].axes:
-            own = [digit for digit in shared.order if digit.axis == axis]
-            names = [f"{frame}.{digit.name}" for digit in own] or [filled]
-            trial.coordinates.connect(Join(tuple(d.weight for d in own) or (0,)), names, [f"{axis}.local"])
-        trial.declare("slot", 32)
-        trial.coordinates.connect(Join((shared.slot_values, 1)), ("slot", filled), [f"{frame}.address"])
-        copy = Copy(load.source, View(shared, f"{frame}.address"), frame, instruction=instruction)
-        if instruction.vectorise(resolve_copy(trial, copy, trial.walk(frame)), fragment):
-            kernel.coordinates, kernel.fragments, kernel.variables = trial.coordinates, trial.fragments, trial.variables
-            return shared, [copy]
-    return None

@@ -7,6 +7,8 @@ from roller.lowering.copies import PerLane
 from roller.lowering.fragments import REPLICA, count, digits, leading, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.memory_order import memory_order
+from roller.lowering.passes.paths import is_flat
+from roller.lowering.passes.results_lockstep import by_lines
 from roller.lowering.passes.staging import box_copy, match_box, shared_view
 from roller.lowering.shared import Shared, Swizzle
 from roller.ops.errors import RollerError
@@ -20,14 +22,22 @@ def stage_results(kernel: KernelGraph) -> KernelGraph:
     kernel = kernel.edited()
     outputs = {write.place.memory for write in kernel.job.writes if write.place.axes}
     stores = [c for c in find(kernel.body, Copy) if isinstance(c.destination, View) and c.destination.memory in outputs]
-    flat = PerLane(flat=True) if str(path).endswith("Global") else None
-    new: dict[int, list[Node]] = {id(store): [replace(store, instruction=flat)] for store in stores}
-    if path is None or "ViaLDS" in path:
-        staged = next(((store, nodes) for store in stores if (nodes := _by_boxes(kernel, store))), None)
-        if staged:
-            new[id(staged[0])] = staged[1]
-        elif path:
-            raise RollerError(f"store_path={path!r} does not fit this output on {kernel.target.name}; leave it out")
+    new: dict[int, list[Node]] = {}
+    if kernel.parameters.split_store_tile_into_wave_blocks:
+        path = path or "VGPRToGlobalMemoryViaLDSWithBuffer"
+    for store in stores:
+        plain = replace(store, instruction=PerLane(flat=True) if is_flat(path) else None)
+        if kernel.producer_waves:
+            has_piece = any(len(nodes) > 1 for nodes in new.values())
+            staged = not has_piece and (path is None or "ViaLDS" in path) and _by_boxes(kernel, store)
+        else:
+            staged = "ViaLDS" in str(path) and by_lines(kernel, plain)
+        new[id(store)] = staged or [plain]
+    if "ViaLDS" in str(path) and all(len(nodes) == 1 for nodes in new.values()):
+        raise RollerError(f"store_path={path!r} does not fit this output on {kernel.target.name}; leave it out")
+    if not kernel.producer_waves:
+        parameters = kernel.parameters.completed(store_path=path or "VGPRToGlobalMemoryWithBuffer")
+        kernel.job = replace(kernel.job, parameters=parameters)
     return replace(kernel, body=rewrite(kernel.body, lambda node: new.get(id(node))))
 
 

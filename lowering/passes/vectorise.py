@@ -17,7 +17,7 @@ def vectorise(kernel: KernelGraph) -> KernelGraph:
     wanted: dict[str, Digits] = {}  # the order in which a register's reader packs its elements
     for node in reversed(list(every(kernel.body))):
         if isinstance(node, Copy):
-            plans[id(node)] = plan = _plan(kernel, node)
+            plans[id(node)] = plan = plan_copy(kernel, node)
             if isinstance(node.source, Register):
                 wanted.setdefault(node.source.name, plan[1])
         elif isinstance(node, Compute) and node.result.name in wanted:
@@ -54,7 +54,7 @@ def _varying(kernel: KernelGraph, copy: Copy) -> Digits:
     return tuple(digit for digit in kernel.fragments[copy.frame].registers if piecewise or digit.name in names)
 
 
-def _plan(kernel: KernelGraph, copy: Copy) -> tuple[Copy, Digits]:
+def plan_copy(kernel: KernelGraph, copy: Copy) -> tuple[Copy, Digits]:
     fragment = kernel.fragments[copy.frame]
     if copy.instruction and (plan := copy.instruction.vectorise(copy, fragment)):
         return plan

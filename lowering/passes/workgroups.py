@@ -29,8 +29,9 @@ def map_workgroups(kernel: KernelGraph) -> KernelGraph:
     resident = maximum(most // cluster, 1)
     if splits_k(parameters):
         teams, body = share_k(kernel, patches, resident, on_patch)
-    elif parameters.persistent:
-        teams = minimum(patches, resident)
+    elif parameters.persistent or parameters.number("loop_over_tiles") > 1:
+        each = parameters.number("loop_over_tiles")
+        teams = ceil_div(patches, each) if each > 1 else minimum(patches, resident)
         body = (Loop(patch, kernel.declare("team", 2**31), patches, on_patch(kernel.body), teams),)
     else:
         teams = patches

@@ -100,7 +100,8 @@ class Bounds:
                 operands = [intervals[operand].map(lambda end: reference.beside(tag, end)) for operand in op.operands]
                 return self._elementwise(tag, op.op, operands)
             case ops.BlockScale():
-                if op.scale == op.data + 1 and op.block == vars(self.cmd.operations[op.data]).get("block"):
+                is_quantised = op.data in self._dequantised and op.scale == op.data + 1
+                if is_quantised and op.block == vars(self.cmd.operations[op.data]).get("block"):
                     return self._dequantised[op.data]
                 scales = intervals[op.scale].map(lambda end: spread(end, op.block, reference.shapes[tag]))
                 return corners(np.multiply, intervals[op.data], scales)
