@@ -331,8 +331,17 @@ class Arrive(Node):
     mailbox: "Shared"
 
 
-class Follow(Node):
-    """Waits for the previous kernel, which may still be running. No access to global memory may come before it."""
+@dataclass(frozen=True)
+class AnyAbove(Node):
+    """Sets `variable` to 1 if any lane of the wave holds a code above `limit` among these bytes, else to 0."""
+
+    variable: Expr
+    codes: tuple[Use, ...]
+    limit: int
+
+    @property
+    def reads(self) -> list[Use]:
+        return list(self.codes)
 
 
 class KeepOrder(Node):

@@ -179,7 +179,7 @@ class LaneExchange(CopyInstruction):
         for chosen in choices if "position" in variables(element) else islice(choices, 1):
             values = {digit.name: value for digit, value in split_number(element, chosen).items()}
             along, start = partition(evaluate(view.offset, {"lane": lane, **values}), ["position"])
-            if (along if self.stores else rejoined(along)) == position and known_factor(start) % self.run == 0:
+            if rejoined(along) == position and known_factor(start) % self.run == 0:
                 moved = View(view.memory, view.dimension, offset=start, step=view.step)
                 ends = (register, moved) if self.stores else (moved, register)
                 return Copy(*ends, copy.frame, instruction=self), chosen

@@ -71,6 +71,11 @@ def count(some: Iterable[Digit]) -> int:
     return prod(digit.extent for digit in some)
 
 
+def along(element: int, axis: str) -> int:
+    """An element's offset along one axis."""
+    return element >> _FIELDS[axis] & (1 << _FIELD_BITS) - 1
+
+
 def mask_of(some: Iterable[Digit]) -> int:
     return sum(digit.mask for digit in some)
 

@@ -73,6 +73,9 @@ def copy_fragment(
             if count(wider) <= room and count(order) * 8 >= count(main):  # scales are too few to matter
                 kept = wider
     partners = without(dict.fromkeys(reduced), kept)
-    in_wave = partners + leading(without(main, kept, partners), lanes // count(partners))
-    dealt = dict.fromkeys([*(digit for digit in main if digit in in_wave), *partners, *main, *tile])
+    near = leading(partners, lanes)
+    in_wave = near + leading(without(main, kept, partners), lanes // count(near))
+    dealt = dict.fromkeys(
+        [*(digit for digit in main if digit in in_wave), *near, *without(main + tile, partners), *tile]
+    )
     return spread(tuple(dealt), kept, threads)

@@ -44,6 +44,7 @@ class Parameters:
     wave_k: int | None = _whole(1, 128)
     workgroup_size_x: int | None = _whole(32, 1024)  # threads along M
     workgroup_size_y: int | None = _whole(1, 32)  # waves along N
+    workgroup_size_z: int | None = _whole(1, 8)  # copies of those waves, which share each tile's K
     swap_operands: bool | None = _flag()  # B gives the matrix instruction's rows
     stages: int | None = _whole(1, 32)
     load_path_a: str | None = _one_of(*LOAD_PATHS)
@@ -100,6 +101,11 @@ class Parameters:
     def completed(self, **defaults: Any) -> "Parameters":
         """With these values for the ones that are not set."""
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    @property
+    def threads(self) -> int:
+        """That compute, in a workgroup."""
+        return self.number("workgroup_size_x") * self.number("workgroup_size_y") * self.number("workgroup_size_z")
 
     def number(self, name: str) -> int:
         """A count, where leaving it out means 1."""

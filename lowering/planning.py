@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import zip_longest
 
 from roller.lowering.defaults import with_defaults
 from roller.lowering.job import Job
 from roller.lowering.parameters import Parameters
-from roller.lowering.rewrites.fold import before_relay, can_fold, fold
+from roller.lowering.rewrites.fold import can_fold, fold, survey_read_by, when_too_wide, with_own_survey
 from roller.lowering.rewrites.relayout import relayout
 from roller.lowering.rewrites.widen import widen
 from roller.lowering.symbols import Symbols
@@ -18,6 +17,7 @@ Stage = tuple[Choice, ...]  # independent work that shares a launch
 
 
 _OF_ONE_UNIT = ("wave_m", "wave_n", "wave_k", "mac_k", "stages", "accumulate")
+_LONGEST_LINE = 32768  # that one workgroup can hold in registers
 _THIN_TILE = 2048
 _FOLDS_FROM = 64  # with no more rows or columns than this, reading the weights is all the work
 
@@ -63,9 +63,15 @@ class _Planner:
         # The two share a launch, so the fallback takes the fast job's workgroup, and the tile that goes with it.
         inherited = {name: value for name, value in fast.parameters.given.items() if name not in _OF_ONE_UNIT}
         exact_makers, exact = self.product(replace(parts.exact, parameters=Parameters(**inherited, accumulate="fp32")))
-        makers = [
-            [with_defaults(before_relay(maker, parts, is_exact), self.target, self.symbols) for maker in own]
-            for own, is_exact in ((fast_makers, False), (exact_makers, True))
-        ]
-        choices = tuple(tuple(filter(None, pair)) for pair in zip_longest(*makers))
-        return [self.side_by_side(parts.surveys), (*choices, *self.side_by_side([parts.relay])), ((fast, exact),)]
+        first, second = list(parts.surveys), []
+        for maker in fast_makers:
+            survey = survey_read_by(maker, parts.surveys)
+            line = 1 << (self.symbols.value(maker.size("n")) - 1).bit_length()
+            if survey and line <= _LONGEST_LINE:
+                first[first.index(survey)] = with_own_survey(maker, survey, line)
+            else:
+                (second if survey else first).append(maker)
+        # These seldom run, and few workgroups find that out sooner than many.
+        seldom = Parameters(persistent=True, workgroups_per_cu=4)
+        second += [when_too_wide(replace(maker, parameters=seldom), parts) for maker in exact_makers]
+        return [self.side_by_side(first), self.side_by_side([*second, parts.relay]), ((fast, exact),)]

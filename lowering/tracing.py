@@ -12,7 +12,7 @@ class Trace:
 
     def __init__(self, body: Body, trips: int) -> None:
         self._body, self._trips = body, trips
-        self._counter: dict[str, Index] = {"k.step": 0}
+        self._counter: dict[str, Index] = dict.fromkeys(("k.step", "k.step.slot", "k.step.lap"), 0)
         self._loop = next((loop for loop in find(body, Loop) if is_k_loop(loop)), None)
         self._trip = 0
 
@@ -33,8 +33,8 @@ class Trace:
                 yield from self._run(node.body if self._holds(node) else node.otherwise)
             else:
                 yield node
-                if isinstance(node, Let) and str(node.variable) == "k.step" and node.value is not None:
-                    self._counter["k.step"] = self.step(node.value)
+                if isinstance(node, Let) and str(node.variable).startswith("k.step") and node.value is not None:
+                    self._counter[str(node.variable)] = self.step(node.value)
                 yield from self._run(children(node))
 
     def _holds(self, branch: If) -> bool:

@@ -13,7 +13,7 @@ from roller.ops.errors import RollerError
 THREADS = 256
 _REACH = {"m": 1024, "n": 8192, "k": 8192}
 _MOST_VALUES = 128  # for one thread
-_TILING = ("mac_m", "mac_n", "workgroup_size_x", "workgroup_size_y", "store_path")
+_TILING = ("mac_m", "mac_n", "workgroup_size_x", "workgroup_size_y", "store_path", "persistent", "workgroups_per_cu")
 
 
 def elementwise_parameters(job: Job, target: Target, symbols: Symbols) -> Parameters:
@@ -36,9 +36,10 @@ def _tile(job: Job, lengths: tuple[tuple[str, int], ...], threads: int, lanes: i
     reach = {axis: min(dict(lengths).get(axis, most), most) for axis, most in _REACH.items() if axis in dict(job.sizes)}
     extents = dict.fromkeys(reach, 1)
     whole_axis = any(isinstance(value, Reduce) and value.block is None for value in job.values)
-    if whole_axis:  # four scales for each thread: a wave for each line, unless lines lie side by side
+    if whole_axis:  # 4 to 16 scales a thread: a wave for each line, unless lines lie side by side
         lines = 16 if _order(job.places[len(job.writes)], _REACH)[0].axis == "m" else threads // lanes
-        return {"mac_m": lines, "mac_k": threads * 128 // lines}
+        least = threads * 128 // lines
+        return {"mac_m": lines, "mac_k": min(max(reach["k"], least), 4 * least)}
     for value in job.values:
         if isinstance(value, Reduce) and value.block:
             extents[value.axis] = value.block

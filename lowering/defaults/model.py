@@ -82,7 +82,7 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
     a_bytes, b_bytes = (
         stored if side != columns else taken for side, (stored, taken) in zip("ab", operand_bytes(job), strict=True)
     )
-    waves = number("workgroup_size_x") * number("workgroup_size_y") // problem.target.wave_size
+    waves = parameters.threads // problem.target.wave_size
     resident = waves * number("workgroups_per_cu")
 
     product = job.products[0]

@@ -22,8 +22,10 @@ def waves_along(parameters: Parameters, target: Target, instruction: MatrixInstr
 
 def objection(job: Job, target: Target, instruction: MatrixInstruction, parameters: Parameters) -> str | None:
     number = parameters.number
-    threads = number("workgroup_size_x") * number("workgroup_size_y")
-    for axis, waves in (waves_along(parameters, target, instruction) | {"k": 1.0}).items():
+    threads = parameters.threads
+    for axis, waves in (
+        waves_along(parameters, target, instruction) | {"k": float(number("workgroup_size_z"))}
+    ).items():
         tile, wave = number(f"mac_{axis}"), number(f"wave_{axis}")
         if not waves.is_integer():
             return f"the workgroup must hold whole waves of {target.wave_size}, and {instruction.threads} threads for each instruction"
@@ -34,7 +36,7 @@ def objection(job: Job, target: Target, instruction: MatrixInstruction, paramete
             return f"mac_{axis} = {tile} may have an odd factor in only one of its instruction, waves and repeats"
     if threads + instruction.reads_shared * target.producer_waves * target.wave_size > target.max_threads:
         return f"a workgroup has at most {target.max_threads} threads"
-    sums = number("mac_m") * number("mac_n") * len(job.products) // threads
+    sums = number("mac_m") * number("mac_n") * number("workgroup_size_z") * len(job.products) // threads
     registers = min(target.max_registers, target.registers // threads // number("workgroups_per_cu"))
     if sums + _SPARE_REGISTERS > registers:
         return f"each thread would hold {sums} sums in its {registers} registers; choose a smaller tile or more waves"

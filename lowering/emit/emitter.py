@@ -56,8 +56,7 @@ class Emitter:
             with code.scope():
                 self.registers = {}
                 machine.enter(part.kernel)
-                if not control.find(part.kernel.body, control.Follow):
-                    machine.follow_predecessor()
+                machine.follow_predecessor()
                 self.body(part.kernel.body)
                 machine.leave()
             code.jump(done)
@@ -165,19 +164,21 @@ class Emitter:
     def combine(self, node: control.Combine) -> None:
         machine, code, dtype = self.machine, self.code, node.source.dtype
 
-        def larger(a: Value, b: Value) -> Value:
+        def merged(a: Value, b: Value) -> Value:
+            if node.op == "add":
+                return code.bitcast(code.op("fadd", code.bitcast(a, FLOAT), code.bitcast(b, FLOAT)), I32)
             return code.call(I32, "llvm.umax.i32", a, b)  # floats that are not negative order as their bits do
 
         values = []
         for element in node.elements:
             parts = self.get(node.source, [element + part for part in node.parts])
             codes = (code_of(code, part, dtype.bits) for part in parts)
-            values.append(machine.numbers.any_set(parts, dtype) if node.op == "any" else reduce(larger, codes))
+            values.append(machine.numbers.any_set(parts, dtype) if node.op == "any" else reduce(merged, codes))
         for partner in node.partners:
             if partner < machine.target.wave_size:
-                values = [larger(value, machine.from_partner(value, partner)) for value in values]
+                values = [merged(value, machine.from_partner(value, partner)) for value in values]
             else:
-                values = list(map(larger, values, self._through_shared(node, values, partner)))
+                values = list(map(merged, values, self._through_shared(node, values, partner)))
         self.put(node.result, node.elements, map(Piece, values))
 
     def _through_shared(self, node: control.Combine, values: Sequence[Value], partner: int) -> list[Value]:
@@ -212,6 +213,10 @@ class Emitter:
     def pin(self, node: control.Pin) -> None:
         for use in node.results:
             self._unpack(use, self.machine.pinned(self._packed(use)))
+
+    def any_above(self, node: control.AnyAbove) -> None:
+        pieces = list(dict.fromkeys(piece for use in node.codes for piece in self.get(*use)))
+        self.indices.assign(str(node.variable), self.code.resize(self.machine.any_above(pieces, node.limit), I32))
 
     def arrive(self, node: control.Arrive) -> None:
         machine, code, indices = self.machine, self.code, self.indices
@@ -343,7 +348,7 @@ _RULES: dict[type[Node], Callable[[Emitter, Any], None]] = {
     control.If: Emitter.branch,
     control.Role: Emitter.role,
     control.Barrier: lambda emitter, node: emitter.machine.barrier(node),
-    control.Follow: lambda emitter, _: emitter.machine.follow_predecessor(),
+    control.AnyAbove: Emitter.any_above,
     control.KeepOrder: lambda emitter, _: emitter.machine.keep_order(),
     **dict.fromkeys(control.Token.__subclasses__(), lambda emitter, node: emitter.machine.token(node)),
 }

@@ -31,6 +31,10 @@ def _by_stride(x: Index) -> tuple[Index, list[tuple[Index, Index]]]:
     return x, [(multipliers[stride] // factor, stride * factor) for stride, factor in common.items()]
 
 
+def _wraps_once(x: Index, divisor: Index) -> bool:
+    return isinstance(divisor, int) and bool(divisor & (divisor - 1)) and highest(x) < 2 * divisor
+
+
 def _product(factors: Iterable[Index]) -> Index:
     return reduce(lambda a, b: a * b, factors)
 
@@ -102,6 +106,9 @@ class Indices:
         operands = [self.value(operand, kind) for operand in atom.operands]
         if atom.kind in ("min", "max"):
             result = code.call(kind, f"llvm.s{atom.kind}.{kind}", *operands)
+        elif atom.kind in ("//", "%") and _wraps_once(*atom.operands):
+            wraps, less = code.compare("uge", *operands), code.op("sub", *operands)
+            result = code.resize(wraps, kind) if atom.kind == "//" else code.select(wraps, less, operands[0])
         else:
             if atom.kind in ("//", "%") and lowest(atom.operands[1]) < 1:  # LLVM may move a division out of its guard
                 operands[1] = code.call(kind, f"llvm.smax.{kind}", operands[1], integer(1, kind))

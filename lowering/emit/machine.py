@@ -153,6 +153,10 @@ class Machine:
         """A value that a loop carries, as it enters the loop."""
         return value
 
+    def any_above(self, codes: Sequence[Piece], limit: int) -> Value:
+        """For targets with shortcuts: whether any lane of the wave holds a byte above `limit`."""
+        raise NotImplementedError
+
     def from_partner(self, value: Value, partner: int) -> Value:
         """The i32 of the lane whose number differs from this one's in the bits `partner`."""
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """Hopper's instruction forms and synchronisation, as inline PTX."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from roller.lowering.boxes import Box
 from roller.lowering.control import Acquire, Await, Barrier, Commit, Copy, Multiply, Role, Token, View, find
@@ -61,6 +62,13 @@ class NvidiaMachine(Machine):
 
     def from_partner(self, value: Value, partner: int) -> Value:
         return self._shuffle("bfly", value, partner)
+
+    def any_above(self, codes: Sequence[Piece], limit: int) -> Value:
+        code = self.code
+        assert isinstance(self.numbers, NvidiaNumbers)
+        excess = (code.op("add", self.numbers.spaced(piece), (255 - limit) * 0x10001) for piece in codes)
+        carries = code.op("and", reduce(lambda a, b: code.op("or", a, b), dict.fromkeys(excess)), 0x1000100)
+        return code.call("i1", "llvm.nvvm.vote.any.sync", integer(-1), code.compare("ne", carries, 0), pure=False)
 
     def _shuffle(self, mode: str, value: Value, lane: int) -> Value:
         function = f"llvm.nvvm.shfl.sync.{mode}.i32"
@@ -143,9 +151,6 @@ class NvidiaMachine(Machine):
         arguments = [self._address_of(tile), self.argument(box.tensor_map, "ptr"), *coordinates]
         place = f"[$1, {{{', '.join(f'${2 + i}' for i in range(len(coordinates)))}}}]"
         name = f"cp.async.bulk.tensor.{len(coordinates)}d"
-        if box.only_hints:
-            self.ptx(f"{name.replace('bulk', 'bulk.prefetch')}.L2.global {place};", *arguments)
-            return
         if not loads:
             self.ptx(f"{name}.global.shared::cta.bulk_group {place}, [$0]; cp.async.bulk.commit_group;", *arguments)
             return

@@ -19,16 +19,24 @@ class NvidiaNumbers(Numbers):
         if source is FP4 and result is BF8 and op in ("fold", "convert"):
             shifts = operands[1] if op == "fold" else [Piece(integer(E8M0.bias))] * len(operands[0])
             return list(map(self._looked_up, operands[0], shifts))
-        widens = (op, scales) in (("mul", [E8M0]), ("convert", [])) and len(operands[0]) % 2 == 0
-        if widens and result is BF16 and source in (FP4, FP8, BF8):
-            pieces = []
-            for first in range(0, len(operands[0]), 2):
-                pair, *scale = (run[first : first + 2] for run in operands)
-                word = self._fp4_pair(pair) if source is FP4 else self._fp8_pair(pair, source)
-                word = self._packed("mul.rn.bf16x2", word, self._scale_pair(scale[0])) if scale else word
-                pieces += [Piece(word, 0), Piece(word, 16)]
-            return pieces
-        return super().compute(op, result, dtypes, operands)
+        widens = (op, scales) in (("mul", [E8M0]), ("mul_by_modest", [E8M0]), ("convert", []))
+        if widens and result is BF16 and source in (FP4, FP8, BF8) and len(operands[0]) % 2 == 0:
+            pairs = ([run[first : first + 2] for run in operands] for first in range(0, len(operands[0]), 2))
+            words = [self._widened(op, source, *pair) for pair in pairs]
+            return [Piece(word, bit) for word in words for bit in (0, 16)]
+        return super().compute(op.removesuffix("_by_modest"), result, dtypes, operands)
+
+    def _widened(self, op: str, dtype: DataType, pair: Sequence[Piece], scales: Sequence[Piece] = ()) -> Value:
+        """Two values as bf16. Their bits are placed first, and then a product makes up for the narrow type's bias."""
+        if dtype is BF8:  # its infinities need the long way
+            halves = self._as_halves(pair, dtype)
+            word = self.encode([self.decode_one(Piece(halves, bit), FP16) for bit in (0, 16)], BF16)[0].holder
+        else:
+            word, bias = (self._fp4_pair(pair), FP4.bias) if dtype is FP4 else (self._fp8_pair(pair), FP16.bias)
+            if op == "mul_by_modest":
+                return self._packed("mul.rn.bf16x2", word, self._scale_pair(scales, 127 - bias))
+            word = self._packed("mul.rn.bf16x2", word, integer((254 - bias << 7) * _HALVES))
+        return self._packed("mul.rn.bf16x2", word, self._scale_pair(scales)) if scales else word
 
     def _packed(self, name: str, *words: Value) -> Value:
         operands = ", ".join(f"${i}" for i in range(len(words) + 1))
@@ -58,34 +66,37 @@ class NvidiaNumbers(Numbers):
         if other != word or other_bit != bit + 16:
             word, bit = code.op("or", code_of(code, pair[0], 4), code.op("shl", code_of(code, pair[1], 4), 16)), 0
         nibbles = code.op("and", code.op("lshr", word, bit // 8 * 8), 0xF * _HALVES << bit % 8)
-        placed = code.op("and", code.op("mul", nibbles, (1 << 12 | 1 << 6) >> bit % 8), 0x81C0 * _HALVES)
-        return self._packed("mul.rn.bf16x2", placed, _power_of_two(127 - FP4.bias))
+        return code.op("and", code.op("mul", nibbles, (1 << 12 | 1 << 6) >> bit % 8), 0x81C0 * _HALVES)
 
     def _as_halves(self, pair: Sequence[Piece], dtype: DataType) -> Value:
         (word,) = pack(self.code, pair, 8)
         text = f"cvt.rn.f16x2.{PTX_TYPES[FP8 if dtype is E4M3 else dtype]}x2 $0, $1;"
         return self.code.asm([I32], text, "=r,h", self.code.resize(word, "i16"), pure=True)[0]
 
-    def _fp8_pair(self, pair: Sequence[Piece], dtype: DataType) -> Value:
-        code, halves = self.code, self._as_halves(pair, dtype)
-        if dtype is BF8:  # its infinities need the long way
-            return self.encode([self.decode_one(Piece(halves, bit), FP16) for bit in (0, 16)], BF16)[0].holder
+    def _fp8_pair(self, pair: Sequence[Piece]) -> Value:
+        code, halves = self.code, self._as_halves(pair, FP8)
         sign_or_nan = self._packed("mul.rn.f16x2", halves, integer(0))  # both read the same in bf16
-        placed = code.op("or", code.op("and", code.op("lshr", halves, 3), 0x0FF0 * _HALVES), sign_or_nan)
-        return self._packed("mul.rn.bf16x2", placed, _power_of_two(127 - FP16.bias))
+        return code.op("or", code.op("and", code.op("lshr", halves, 3), 0x0FF0 * _HALVES), sign_or_nan)
 
-    def _scale_pair(self, pair: Sequence[Piece]) -> Value:
+    def spaced(self, piece: Piece) -> Value:
+        """A byte and its neighbour, each in half of a word."""
+        word, bit = word_at(self.code, piece)
+        return self._permute(word, integer(0), integer(0x4342 if bit >= 16 else 0x4140))
+
+    def _scale_pair(self, pair: Sequence[Piece], times_power: int = 0) -> Value:
         """Two E8M0 codes as bf16. Neighbours in a word are converted together, and then each is spread."""
-        code = self.code
-        converted = []
+        code, halves = self.code, []
         for piece in pair:
-            word, bit = word_at(code, piece)
-            codes = self._permute(word, integer(0), integer(0x4342 if bit >= 16 else 0x4140))
-            bits = self._packed("max.u16x2", code.op("shl", codes, 7), integer(0x40 * _HALVES))  # code 0 is a subnormal
-            value = self._packed("fma.rn.bf16x2", bits, integer(0), bits)  # turns code 255 from infinity to NaN
-            converted.append((value, 0x32 if bit % 16 else 0x10))
-        (first, low), (second, high) = converted
-        return self._permute(first, second, integer(low | high + 0x44 << 8))
+            bits = code.op("shl", self.spaced(piece), 7)
+            if times_power:
+                value = code.op("add", bits, (times_power << 7) * _HALVES)
+            else:
+                bits = self._packed("max.u16x2", bits, integer(0x40 * _HALVES))  # code 0 is a subnormal
+                value = self._packed("fma.rn.bf16x2", bits, integer(0), bits)  # turns code 255 from infinity to NaN
+            halves.append((value, "high" if piece.bit % 16 else "low"))
+        (first, a), (second, b) = halves
+        unpack = "{ .reg .b16 low1, high1, low2, high2; mov.b32 {low1, high1}, $1; mov.b32 {low2, high2}, $2;"
+        return code.asm([I32], f"{unpack} mov.b32 $0, {{{a}1, {b}2}}; }}", "=r,r,r", first, second, pure=True)[0]
 
     def decode_one(self, piece: Piece, dtype: DataType) -> Value:
         if dtype not in (FP8, BF8, E4M3):
@@ -110,7 +121,3 @@ class NvidiaNumbers(Numbers):
 
     def reciprocal(self, x: Value) -> Value:
         return self.code.asm([FLOAT], "rcp.approx.ftz.f32 $0, $1;", "=f,f", x, pure=True)[0]
-
-
-def _power_of_two(exponent: int) -> Value:
-    return integer((exponent + 127 << 7) * _HALVES)

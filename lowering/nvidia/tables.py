@@ -7,7 +7,7 @@ from roller.lowering.boxes import BoxCopy
 from roller.lowering.copies import LaneExchange
 from roller.lowering.fragments import REPLICA, Fragment, digits, parse_digits
 from roller.lowering.target import MatrixInstruction, Target, plain_fma
-from roller.ops.types import BF8, BF16, FP8, FP16, FP32, DataType
+from roller.ops.types import BF8, BF16, E8M0, FP4, FP8, FP16, FP32, DataType
 
 PTX_TYPES = {BF16: "bf16", FP16: "f16", FP8: "e4m3", BF8: "e5m2", FP32: "tf32"}
 
@@ -62,6 +62,8 @@ SM_90A = Target(
         LaneExchange("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16", 16, 8, _by_columns, stores=True),
     ),
     producer_waves=4,
+    # Up to these, a scale and the difference of the two types' biases are one finite bf16.
+    shortcuts={("mul", BF16, FP4, E8M0): E8M0.bias + FP4.bias, ("mul", BF16, FP8, E8M0): E8M0.bias + FP16.bias},
     max_cluster=8,
     bytes_per_clock=1750,
 )

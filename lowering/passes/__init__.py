@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.passes.coalesce import coalesce_stores
+from roller.lowering.passes.count_steps import count_steps
 from roller.lowering.passes.hold_sums import hold_sums
 from roller.lowering.passes.instructions import choose_instructions
 from roller.lowering.passes.order import order
@@ -34,5 +35,6 @@ PASSES: tuple[Pass, ...] = (
     order_pieces,
     hold_sums,
     count_waits,
+    count_steps,
     unroll,
 )

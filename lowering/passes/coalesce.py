@@ -38,7 +38,8 @@ def coalesce_stores(kernel: KernelGraph) -> KernelGraph:
         shared = min(layouts, key=lambda layout: sum(reading_cost(kernel, layout, f)[0] for f in (OUTPUT, frame)))
         view, passing = shared_view(kernel, shared), Register(f"{plain.label}.passing", dtype, frame)
         moves = Copy(view, passing, frame), Copy(passing, store.destination, frame)
-        return [Copy(store.source, view, OUTPUT), Barrier(), *moves]
+        reuse = [Barrier()] * bool(kernel.parameters.persistent)
+        return [*reuse, Copy(store.source, view, OUTPUT), Barrier(), *moves]
 
     body = rewrite(kernel.body, coalesced)
     return replace(kernel, body=(Let(kernel.variables["slot"], 0), *body)) if "slot" in kernel.variables else kernel

@@ -16,8 +16,7 @@ _EXCHANGED = 8  # results of a reduction that waves exchange at a time
 
 
 def choose_instructions(kernel: KernelGraph) -> KernelGraph:
-    parameters = kernel.parameters
-    kernel = kernel.edited(threads=parameters.number("workgroup_size_x") * parameters.number("workgroup_size_y"))
+    kernel = kernel.edited(threads=kernel.parameters.threads)
     if kernel.job.products:
         _place_multiplies(kernel)
     else:
@@ -43,12 +42,13 @@ def _place_multiplies(kernel: KernelGraph) -> None:
     waves[axes["i"]] //= instruction.threads // kernel.target.wave_size
     own = result.threads + result.registers
     dealt = {axis: _deal(without(kernel.tile_digits(axis), own), waves[axis], axis) for axis in "mn"}
-    wave_digits = dealt["m"] + dealt["n"]
+    steps = k_order[len(digits("k", max(instruction.shape[2], instruction.promote_every))) :]
+    wave_digits = dealt["m"] + dealt["n"] + _deal(steps, parameters.number("workgroup_size_z"), "k")
     used = {role for multiply in find(kernel.body, Multiply) for role in frames.values() if getattr(multiply, role, 0)}
     for role, fragment in instruction.fragments.items():
         if frames[role] in used | {OUTPUT}:
             along = (axes["i"], axes["j"]) if role == "result" else (axes["i" if role[-1] == "a" else "j"], "k")
-            threads = tuple(d if d.axis in along else replace(d, axis=REPLICA) for d in wave_digits)
+            threads = tuple(d if d.axis in (*along, "k") else replace(d, axis=REPLICA) for d in wave_digits)
             tile = kernel.tile_digits(along[0]) + (k_order if along[1] == "k" else kernel.tile_digits(along[1]))
             if role.startswith("scale"):
                 tile = without(tile, digits("k", instruction.block))

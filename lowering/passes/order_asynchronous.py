@@ -6,6 +6,7 @@ from roller.lowering.control import (
     Await,
     Body,
     Compute,
+    Copy,
     If,
     Issue,
     Let,
@@ -21,9 +22,10 @@ from roller.lowering.control import (
     substitute,
 )
 from roller.lowering.demand import Demand
-from roller.lowering.fragments import Digits, leading, mask_of, without
+from roller.lowering.fragments import Digits, along, leading, mask_of, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.passes.lookahead import one_step_on
+from roller.lowering.passes.shortcuts import with_shortcut
 
 
 def order_asynchronous(kernel: KernelGraph, loop: Loop) -> Body:
@@ -51,13 +53,25 @@ def order_asynchronous(kernel: KernelGraph, loop: Loop) -> Body:
             node for batch in batches for node in (*demand.take_inputs(batch), *_issued(batch), Settle(0), Pin(sums))
         ]
         return (replace(loop, body=(wait, *work, release, advance)),)
-    body: list[Node] = [wait]
     previous = replace(release, step=release.step - 1)
+    reads = [demand.take_inputs(batch) for batch in batches]
+    loads = tuple(node for nodes in reads for node in nodes if isinstance(node, Copy))
+    conversions = [with_shortcut(kernel, [node for node in nodes if not isinstance(node, Copy)]) for nodes in reads]
+    looks_ahead = bool(loads) and all(conversions)
+    body: list[Node] = [] if looks_ahead else [wait]
     for number, batch in enumerate(batches):
-        body += [*demand.take_inputs(batch), *_issued(batch), Settle(1)]
+        body += conversions[number] if looks_ahead else reads[number]
+        if (
+            looks_ahead and number == 1
+        ):  # the loads' registers are free, and their latency passes while the group starts
+            following = substitute((wait, *loads), {"k.tile": loop.variable + 1, str(wait.step): wait.step + 1})
+            body.append(If((loop.variable + 1, loop.stop), following))
+        body += [*_issued(batch), Settle(1)]
         if number == 0:  # the previous step's last group has finished now
             body.append(If((loop.start, loop.variable), (previous,)))
-    return replace(loop, body=(*body, advance)), Settle(0), Pin(sums), If((loop.start, loop.stop), (previous,))
+    runs = (loop.start, loop.stop)
+    first = [If(runs, substitute((wait, *loads), {"k.tile": loop.start}))] * looks_ahead
+    return *first, replace(loop, body=(*body, advance)), Settle(0), Pin(sums), If(runs, (previous,))
 
 
 def _issued(batch: list[Multiply]) -> Body:
@@ -78,6 +92,15 @@ def _batches(multiplies: list[Multiply], together: Digits, apart: bool) -> list[
     return [batches[key] for key in sorted(batches)]
 
 
+def _in_halves(nodes: Body) -> tuple[list[Node], list[Node]]:
+    """The work for half of an operand's rows with the loads for the others, and then the work for those."""
+    demand = Demand(nodes)
+    sinks = sorted(demand.sinks(), key=lambda node: along(node.writes[0][1][0], "m") + along(node.writes[0][1][0], "n"))
+    first, second = demand.take(sinks[: len(sinks) // 2]), demand.take(sinks)
+    loads = [node for node in second if isinstance(node, Copy)]
+    return first + loads, [node for node in second if not isinstance(node, Copy)]
+
+
 def _promoting(
     loop: Loop, demand: Demand, batches: list[list[Multiply]], wait: Await, release: Release, advance: Node
 ) -> Body:
@@ -88,17 +111,18 @@ def _promoting(
     reads = [demand.take_inputs(batch) for batch in batches]
     looks_ahead = bool(reads[0]) and wait.ring.stages > 1
     early, moves = one_step_on(loop, reads[0], [node for nodes in (*reads[1:], *batches) for node in nodes])
-    has_next = (loop.variable + 1, loop.stop)
+    fetch, rest = _in_halves(early) if len(batches) > 1 else (list(early), [])
+    shares = [*[[]] * len(batches), [replace(wait, step=wait.step + 1), *fetch], *[rest] * (len(batches) > 1)]
+    shares = shares[-len(batches) :]
     body: list[Node] = [] if looks_ahead else [wait, *reads[0]]
     for number, batch in enumerate(batches):
         total, some = batch[0].writes[0]
         part = replace(total, name=f"{total}.promoted")
         inputs, group = _issued([replace(one, result=part, overwrites=i == 0) for i, one in enumerate(batch)])
         is_last = number == len(batches) - 1
-        if is_last and looks_ahead:  # a branch here also keeps ptxas from starting the group before the additions
-            body += [If(has_next, (replace(wait, step=wait.step + 1),)), inputs, group, If(has_next, early)]
-        else:
-            body += [inputs, group, *(() if is_last else reads[number + 1])]
+        body += [inputs, group, *(() if is_last else reads[number + 1])]
+        if looks_ahead and shares[number]:
+            body.append(If((loop.variable + 1, loop.stop), tuple(shares[number])))
         body += [Settle(0), inputs, Pin(((part, some),)), *[release] * is_last]
         body += [Compute(total, "add", (total, part), some), Pin(((total, some),))]
     if not looks_ahead:

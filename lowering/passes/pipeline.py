@@ -95,9 +95,8 @@ def _with_roles(kernel: KernelGraph, stages: int, buffers: list[Shared]) -> Kern
     copies = [copy for copy in find(kernel.k_loop.body, Copy) if fills(copy)]
     boxes = [copy for copy in copies if isinstance(copy.instruction, Box)]
     only_boxes = len(boxes) == len(copies)
-    box_bytes = sum(copy.views[1].memory.tile_bytes for copy in boxes)  # type: ignore[union-attr]
     producers, waves = kernel.producer_waves * lanes, kernel.threads // lanes
-    ring = Ring(stages, 1 if only_boxes else producers, waves * kernel.cluster(), box_bytes, kernel.cluster())
+    ring = Ring(stages, 1 if only_boxes else producers, waves * kernel.cluster(), _box_bytes(boxes), kernel.cluster())
     ring = replace(ring, signals=_signals(stages))
     step = kernel.declare("k.step", 2**31 - 1)
     leader = (kernel.thread(producers), 1)
@@ -123,13 +122,17 @@ def _with_roles(kernel: KernelGraph, stages: int, buffers: list[Shared]) -> Kern
     return replace(kernel, body=(Let(step, 0), *roles))
 
 
+def _box_bytes(boxes: list[Copy]) -> int:
+    return sum(view.memory.tile_bytes for copy in boxes for view in copy.views if isinstance(view.memory, Shared))
+
+
 def _register_shares(kernel: KernelGraph, only_boxes: bool) -> tuple[int, int]:
     """The registers for each producer and each consumer thread; zeros where an even share is enough."""
     producers, target = kernel.producer_waves * kernel.target.wave_size, kernel.target
     threads = producers + kernel.threads
     even = target.registers // kernel.parameters.number("workgroups_per_cu") // threads // 8 * 8
     sums = count(kernel.fragments[OUTPUT].registers) * len(kernel.job.products)
-    spare = (24 if even < 168 else 40) if only_boxes else 88
+    spare = 24 if only_boxes else 88
     working = min((even * threads - spare * producers) // kernel.threads, target.max_registers) // 8 * 8
     return (spare, working) if 2 * sums + 48 > even and working > even else (0, 0)
 

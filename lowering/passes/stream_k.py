@@ -82,8 +82,9 @@ def _gather(kernel: KernelGraph, epilogue: Body, patches: Index, slots: Index, s
     team, first, sharers = (kernel.variables[name] for name in ("team", "first_sharer", "sharers"))
     sharer, is_last = kernel.declare("sharer", highest(team) + 1), kernel.declare("is_last", 2)
     cluster, coordinates = kernel.cluster(), kernel.coordinates
-    rank, tile_values = WORKGROUP % cluster, kernel.tile("m") * kernel.tile("n")
-    threads = kernel.parameters.number("workgroup_size_x") * kernel.parameters.number("workgroup_size_y")
+    rank = WORKGROUP % cluster
+    tile_values = kernel.tile("m") * kernel.tile("n") * kernel.parameters.number("workgroup_size_z")
+    threads = kernel.parameters.threads
     vector = _VECTOR if tile_values // threads % _VECTOR == 0 else 1
     extents = (tile_values // threads // vector, threads, vector)
     coordinates.connect(Split(extents[::2]), [f"{OUTPUT}.register"], ("sums.vector", "sums.value"))

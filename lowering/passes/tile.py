@@ -34,6 +34,8 @@ def _loop_over_k(kernel: KernelGraph) -> KernelGraph:
             case Multiply():
                 starts.append(Compute(node.result, "zero"))
                 inside.append(node)
+                if kernel.parameters.number("workgroup_size_z") > 1:
+                    outside.append(Combine(node.result, "add", node.result, "k", kernel.tile("k")))
             case Combine(block=0):
                 partial = replace(node.result, name=f"{node.result}.partial")
                 starts.append(Compute(partial, "zero"))
@@ -48,6 +50,7 @@ def _loop_over_k(kernel: KernelGraph) -> KernelGraph:
                 else:
                     outside.append(node)
     needed = {register.name for node in inside for register, _ in node.reads}
+    needed -= {register.name for node in starts for register, _ in node.writes}
     before, after = feeding(tuple(outside), lambda node: any(r.name in needed for r, _ in node.writes))
     loop = Loop(kernel.variables["k.tile"], 0, kernel.tiles("k"), tuple(inside))
     return replace(kernel, body=(*before, *starts, loop, *after))

@@ -30,7 +30,9 @@ def vectorise(kernel: KernelGraph) -> KernelGraph:
                 return _copies(kernel, *plans[id(node)])
             case Compute() | Combine():
                 own = node.result.digits
-                order = tuple(digit for digit in dict.fromkeys(wanted.get(node.result.name, ()) + own) if digit in own)
+                # Failing that, a pair as the matrix unit packs it, and then what one load has brought.
+                liked = wanted.get(node.result.name) or own[:1] + tuple(d for d in own if d.axis == "k")
+                order = tuple(digit for digit in dict.fromkeys(liked + own) if digit in own)
                 run = leading(order, _RUN)
                 return [replace(node, elements=elements(run, first)) for first in elements(without(order, run))]
             case Multiply():

@@ -5,6 +5,7 @@ applied to the sum, and the rest is folded into the elements. A survey of the sc
 flag on the device if any line spreads wider; the job's widened form then runs instead.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from roller.lowering.job import (
     Workspace,
     Write,
     read,
+    reads_of,
 )
 from roller.lowering.matching import Side, constant_in_blocks, sides
 from roller.lowering.memory_order import order_of
@@ -79,9 +81,9 @@ def fold(job: Job) -> Folded:
                     surveys[side] = _survey(job, side, f"{job.name}_tops{len(surveys)}", raised)
                 top = Term(surveys[side][1]).bits()
                 lowest = E8M0.bias - HEADROOM
-                shift = (Term(side.scale).bits() + ((E8M0.bias + HEADROOM) - top)).at_least(lowest)
+                shift = (Term(side.scale).bits() + (E8M0.bias - top)).at_least(lowest)
                 operands.append(Apply(BF8, "fold", (side.data, shift.value)))
-                tops.append(power_of_two(top - HEADROOM))
+                tops.append(power_of_two(top))
             else:
                 operands.append(side.data)
         result = Term(Product(FP32, *operands))
@@ -101,11 +103,20 @@ def fold(job: Job) -> Folded:
     return Folded(tuple(survey for survey, _ in surveys.values()), handing_on, fast, exact)
 
 
-def before_relay(maker: Job, folded: Folded, is_exact: bool) -> Job:
+def when_too_wide(maker: Job, folded: Folded) -> Job:
     """Guards a job that shares the relay's launch, and so must read the surveys' own flag."""
     raised = folded.relay.workspaces[0].memory
-    too_wide = minimum(lookup(raised.table, 0), 1)
-    return replace(maker, guard=too_wide if is_exact else 1 - too_wide, tables=(*maker.tables, raised))
+    return replace(maker, guard=minimum(lookup(raised.table, 0), 1), tables=(*maker.tables, raised))
+
+
+def _findings(data: Value, scale: Value, axis: str, line: int | None) -> tuple[Value, Value]:
+    """The code of each line's top scale less the headroom, and whether its scales spread too wide."""
+    code = Term(scale).bits()
+    # Quantisers give a block of zeros code 0. It has no part in the spread, but only its data can tell.
+    is_live = code.differs(0) | Term(Reduce(BOOL, "any", data, axis, BLOCK))
+    top = Term(Reduce(INT32, "max", code.value, axis, line)).at_least(_USUAL_TOPS[0])
+    depth = Term(Reduce(INT32, "max", is_live.choose(256 - code, 0).value, axis, line))
+    return (top - HEADROOM).bits(UINT8).value, ((top + depth > 256 + 2 * HEADROOM) | (top > _USUAL_TOPS[1])).value
 
 
 def _survey(job: Job, side: Side, name: str, flag: Memory) -> tuple[Job, Read]:
@@ -114,21 +125,28 @@ def _survey(job: Job, side: Side, name: str, flag: Memory) -> tuple[Job, Read]:
     survey, both = over_lines(job, Apply(FP32, "mul", (side.data, side.scale)), name, "k")
     data, scale = both.inputs
     assert isinstance(data, Read)
-    code = Term(scale).bits()
-    # Quantisers give a block of zeros code 0. It has no part in the spread, but only its data can tell.
-    is_live = code.differs(0) | Term(Reduce(BOOL, "any", replace(data, when=(code < 1).value), "k", BLOCK))
-    top = Term(Reduce(INT32, "max", code.value, "k", None)).at_least(_USUAL_TOPS[0])
-    depth = Term(Reduce(INT32, "max", is_live.choose(256 - code, 0).value, "k", None))
-    too_wide = (top + depth > 256 + 2 * HEADROOM) | (top > _USUAL_TOPS[1])
+    top, too_wide = _findings(replace(data, when=(Term(scale).bits() < 1).value), scale, "k", None)
     tops = Memory.temporary(name, UINT8, _TOPS_LAYOUT, 1, survey.size("m"))
     batch = B if "b" in dict(survey.sizes) else 0
-    writes = (
-        Write(Place(tops, batch, 0, M), top.bits(UINT8).value),
-        Write(Place(flag, 0, 0, 0), Constant(INT32, 1), too_wide.value),
-    )
+    writes = (Write(Place(tops, batch, 0, M), top), Write(Place(flag, 0, 0, 0), Constant(INT32, 1), too_wide))
     survey = replace(survey, writes=writes, workspaces=(Workspace(tops, survey.size("b")),))
     lines = lines_axis(side.data)
     return survey, read(Place(tops, batch, 0, AXES[lines], ((lines, tops.padded("col")),)))
+
+
+def survey_read_by(maker: Job, surveys: Iterable[Job]) -> Job | None:
+    read_from = {place.memory for place in maker.places}
+    return next((survey for survey in surveys if survey.writes[0].place.memory in read_from), None)
+
+
+def with_own_survey(maker: Job, survey: Job, line: int) -> Job:
+    """A job that folds an operand and surveys it too, which it can if a tile `line` long holds whole lines."""
+    by_type = {x.dtype: x for x in reads_of(maker.writes[0].value)}
+    top, too_wide = _findings(by_type[FP4], by_type[E8M0], "n", line)
+    maker = maker.rewritten(lambda value: top if value == by_type[UINT8] else value)
+    tops, flag = survey.writes
+    writes = (*maker.writes, replace(tops, value=top), replace(flag, when=too_wide))
+    return replace(maker, writes=writes, workspaces=maker.workspaces + survey.workspaces)
 
 
 def matching_layout(in_registers: Value, instruction: MatrixInstruction) -> tuple[Layout, int]:
