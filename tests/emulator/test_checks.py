@@ -69,6 +69,22 @@ def test_a_counted_wait_completes_only_the_oldest_loads():
         result_of(loads + "v_mov_b32_e32 v3, 0")
 
 
+@pytest.mark.parametrize(
+    ("load", "wait", "most"),
+    [
+        ("global_load_dword {}, v1, s[4:5]", "lgkmcnt(0)", 63),
+        ("ds_bpermute_b32 {}, v1, v0", "vmcnt(0)", 15),
+    ],
+)
+def test_a_counter_that_a_wait_leaves_out_stands_at_its_maximum(load, wait, most):
+    def body(newer):
+        return "\n".join([load.format("v2"), *[load.format("v3")] * newer, f"s_waitcnt {wait}"])
+
+    result_of(body(most))
+    with pytest.raises(EmulatorError, match="missing wait"):
+        result_of(body(most - 1))
+
+
 def test_counted_waits_follow_each_waves_own_path():
     body = """
         global_load_dword v2, v1, s[4:5]

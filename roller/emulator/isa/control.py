@@ -25,6 +25,7 @@ COUNTER_QUEUES = {
     "asynccnt": ("async",),
     "tensorcnt": ("tensor",),
 }
+UNPRINTED_COUNTS = {"vmcnt": 63, "lgkmcnt": 15}  # s_waitcnt always holds both; LLVM does not print a field that is full
 WORKGROUP_BARRIER, CLUSTER_BARRIER = -1, -3
 SATURATE_F16_BIT = 23
 
@@ -75,7 +76,7 @@ def wait(decoder: Decoder, counters: str | None) -> Run:
         counts = dict(zip(reversed(counters.split("_")), fields, strict=False))
     else:
         found = re.findall(r"(vmcnt|lgkmcnt)\((\d+)\)", " ".join([*decoder.tokens, *decoder.modifiers]))
-        counts = {name: int(count) for name, count in found}
+        counts = UNPRINTED_COUNTS | {name: int(count) for name, count in found}
     waits = [(queue, count) for name, count in counts.items() for queue in COUNTER_QUEUES[name]]
 
     def run(waves: Waves) -> None:
