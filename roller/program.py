@@ -171,9 +171,8 @@ class Program:
         return self.variant_for(binding.call(self.device_for(binding.place).units))
 
     def adopt(self, call: Call, variant: compiler.Variant) -> None:
-        """Takes the variant for a call from an equal program that compiled it elsewhere."""
-        specialisation = self.specialise(call)
-        self._variants[specialisation] = self._launchable[specialisation] = variant
+        """Has calls like this one launch a variant that was compiled elsewhere."""
+        self._launchable[self.specialise(call)] = variant
 
     def scratch_bytes(self, /, **arguments: Any) -> dict[str, int]:
         """How large each Scratch of the Command must be for a call with these arguments."""

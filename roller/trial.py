@@ -38,12 +38,13 @@ class Trial:
         self._reference = Reference(cmd, values)
         self._bounds = functools.cache(functools.partial(Bounds, self._reference))
 
-    def judge(self, program: Program, result: Any) -> Verdict:
-        cmd = program.command
+    def judge(self, result: Any, unit: str) -> Verdict:
+        """`unit` is the variant's kind of matrix unit."""
+        cmd = self._reference.cmd
         outputs = result if isinstance(result, dict) else dict.fromkeys(cmd.outputs, result)
         errors = []
         for name, output in outputs.items():
             expected = self._reference.output(name)
             difference = logical_values(output, cmd.dtype(name)) - expected
             errors.append(float(np.linalg.norm(difference) / (np.linalg.norm(expected) or 1)))
-        return Verdict(max(errors), mismatches(self._bounds(program.variant.unit), outputs))
+        return Verdict(max(errors), mismatches(self._bounds(unit), outputs))

@@ -7,15 +7,15 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import Progress
 
-from roller import tuned
+from roller import tuned, variant_cache
 from roller.lowering import compiler, targets
 from roller.lowering.parameters import Parameters
-from roller.lowering.variant import Call
+from roller.lowering.variant import Binary, Call, Launch, Temporary
 from roller.ops import Command
 from roller.ops.errors import RollerError
 from roller.program import Program, compile
@@ -47,12 +47,23 @@ class Tuning:
         return self.candidates[0].parameters
 
 
-def _lower(cmd: Command, target: str, parameters: Parameters, call: Call) -> compiler.Variant | str:
+class _Compiled(NamedTuple):
+    """What comes back from the executor. Kernel graphs stay there: they are large, and launching needs none."""
+
+    launches: list[tuple[Binary, Launch]]
+    temporaries: tuple[Temporary, ...]
+    chosen: Settings  # the main kernel's parameters
+    unit: str
+
+
+def _lower(cmd: Command, target: str, parameters: Parameters, call: Call) -> _Compiled | str:
     """Runs on the executor, which may be on another machine."""
     try:
-        return compiler.lower(cmd, compiler.specialise(cmd, targets.target(target), parameters, call))
+        variant = compiler.lower(cmd, compiler.specialise(cmd, targets.target(target), parameters, call))
     except RollerError as error:
         return str(error)
+    launches = [(kernel.binary, kernel.launch) for kernel in variant.kernels]
+    return _Compiled(launches, variant.temporaries, variant.main.parameters, variant.unit)
 
 
 def _seconds(program: Program, arguments: Mapping[str, Any]) -> float:
@@ -106,7 +117,7 @@ class _Search:
         self.base, self.trial, self.measure, self.executor, self.bar = base, trial, measure, executor, bar
         self.task = bar.add_task("tuning", total=0)
         self.tried: dict[Parameters, Candidate] = {}
-        self.best: tuple[float, Program] | None = None
+        self.best: tuple[float, Program, Settings] | None = None
 
     def run(self, changes: Iterable[Settings]) -> None:
         """Tries each change to the best parameters so far. Those that the user fixed stay."""
@@ -123,14 +134,15 @@ class _Search:
             for future in futures:
                 future.cancel()
 
-    def _try(self, parameters: Parameters, variant: compiler.Variant | str) -> Candidate:
-        if isinstance(variant, str):
-            return Candidate(parameters.given, problem=variant)
+    def _try(self, parameters: Parameters, compiled: _Compiled | str) -> Candidate:
+        if isinstance(compiled, str):
+            return Candidate(parameters.given, problem=compiled)
         program = Program(self.base.command, self.base.target.name, parameters, self.base.sizes)
         program.uses_tuning, program.guard_bytes = False, 256  # the guard also poisons the outputs
+        variant = variant_cache.without_graphs(program.command, program.target.name, *compiled[:2])
         program.adopt(self.base.described_call, variant)
         try:
-            if complaints := self.trial.judge(program, program(**self.trial.arguments)).complaints:
+            if complaints := self.trial.judge(program(**self.trial.arguments), compiled.unit).complaints:
                 return Candidate(parameters.given, problem=f"wrong result: {complaints[0]}")
         except DeviceError:
             raise  # the GPU may be unusable now
@@ -138,7 +150,7 @@ class _Search:
             return Candidate(parameters.given, problem=str(error))
         cost, program.guard_bytes = self.measure(program, self.trial.arguments), 0
         if self.best is None or cost < self.best[0]:
-            self.best = cost, program
+            self.best = cost, program, compiled.chosen
         return Candidate(parameters.given, cost)
 
 
@@ -177,7 +189,7 @@ def tune(
         search.run([{}, *(grid or ())])
         for step in (_tiles, _one_change, _one_change) if grid is None and search.best else ():
             assert search.best
-            search.run(step(search.best[1].parameters))
+            search.run(step(search.best[2]))
     default = search.tried[base.given_parameters]
     if search.best is None:
         raise RollerError(f"no candidate gave a right result; with the default parameters: {default.problem}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from roller import cache
 from roller.lowering import compiler, targets, toolchain
-from roller.lowering.variant import Integer, Launch, Pointer, ScalarBits, Temporary, TensorMap
+from roller.lowering.variant import Binary, Integer, Launch, Pointer, ScalarBits, Temporary, TensorMap
 from roller.ops import Command
 from roller.ops.expr import Atom, Expr
 
@@ -33,6 +33,14 @@ def _rebuilt(stored: Any) -> Any:
     return tuple(map(_rebuilt, stored)) if isinstance(stored, list) else stored
 
 
+def without_graphs(
+    command: Command, target: str, launches: list[tuple[Binary, Launch]], temporaries: tuple[Temporary, ...]
+) -> compiler.Variant:
+    """A variant that can be launched, but not described."""
+    kernels = tuple(compiler.Kernel(binary, launch, (), ()) for binary, launch in launches)
+    return compiler.Variant(command, targets.target(target), kernels, temporaries)
+
+
 def launchable(
     command: Command,
     specialisation: compiler.Specialisation,
@@ -46,8 +54,8 @@ def launchable(
     name = cache.key(command.to_json(), specialisation, toolchain.identity(target), _COMPILER) + ".variant"
     if stored := cache.read(name):
         launches, temporaries = _rebuilt(json.loads(stored))
-        kernels = (compiler.Kernel(assemble(ir, launch.symbol, target), launch, (), ()) for ir, launch in launches)
-        return compiler.Variant(command, targets.target(target), tuple(kernels), temporaries)
+        assembled = [(assemble(ir, launch.symbol, target), launch) for ir, launch in launches]
+        return without_graphs(command, target, assembled, temporaries)
     variant = lower()
     launches = [(kernel.binary.llvm_ir, kernel.launch) for kernel in variant.kernels]
     cache.write(name, json.dumps([launches, variant.temporaries], default=_record).encode())

@@ -33,7 +33,7 @@ def _run(work: options.Work, seed: int, bench: bool, emulate: bool, report: dict
         raise RollerError(f"--bench needs a real GPU, and this would run on {program.device}")
     trial, program.guard_bytes = Trial(program, seed, work.inputs), 256
     result = program(**trial.arguments)
-    error, complaints = trial.judge(program, result)
+    error, complaints = trial.judge(result, program.variant.unit)
     # The emulator checks that a call leaves its scratch zero, so there one repeat says as much as a hundred.
     repeats = work.problem.num_iters if isinstance(program.home, Gpu) else min(work.problem.num_iters, 2)
     if any(np.asarray(program(**trial.arguments)).tobytes() != np.asarray(result).tobytes() for _ in range(1, repeats)):

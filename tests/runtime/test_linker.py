@@ -7,7 +7,7 @@ import pytest
 
 import roller
 from roller import emulator
-from roller.lowering import llvm_process
+from roller.lowering import llvm_process, toolchain
 from roller.lowering.amd import linker
 from tests.graph.graphs import gemm, mx_gemm
 from tests.runtime.test_toolchain import AMD
@@ -55,7 +55,7 @@ def loaded_form(path, symbol):
 
 
 def link_both_ways(llvm_ir, processor, folder):
-    request = llvm_process.Request(llvm_ir, "amdgcn-amd-amdhsa", processor, "", 2, as_object=True)
+    request = toolchain._request(llvm_ir, processor, 2, as_object=True)
     (folder / "kernel.o").write_bytes(relocatable := llvm_process.generate(request))
     (folder / "ours").write_bytes(linker.link(relocatable))
     tool("ld.lld-22", "-shared", folder / "kernel.o", "-o", folder / "theirs")

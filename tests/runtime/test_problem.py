@@ -13,7 +13,7 @@ def test_every_case_of_rocrollers_gives_a_command_and_parameters():
     for case in ROCROLLER["cases"]:
         problem = GEMMProblem(**ROCROLLER["defaults"] | case)
         assert list(problem.command().outputs) == ["D"]
-        assert problem.parameters()["mac_m"] == case["macM"]
+        assert problem.parameters()["mac_m"] == (ROCROLLER["defaults"] | case)["macM"]
 
 
 def test_both_spellings_mean_the_same():

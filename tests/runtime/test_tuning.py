@@ -51,9 +51,9 @@ def test_a_wrong_candidate_is_never_measured(monkeypatch):
     lower = tuning._lower
 
     def spoiled(cmd, target, parameters, call):
-        variant = lower(cmd, target, parameters, call)
-        idle = [dataclasses.replace(k, launch=dataclasses.replace(k.launch, workgroups=0)) for k in variant.kernels]
-        return dataclasses.replace(variant, kernels=tuple(idle)) if parameters.mac_m == 64 else variant
+        compiled = lower(cmd, target, parameters, call)
+        idle = [(binary, dataclasses.replace(launch, workgroups=0)) for binary, launch in compiled.launches]
+        return compiled._replace(launches=idle) if parameters.mac_m == 64 else compiled
 
     monkeypatch.setattr(tuning, "_lower", spoiled)
     found = tune(space={"mac_m": [64]})
