@@ -216,6 +216,8 @@ class Fusion:
             case xops.E_RandomNumber():
                 position = (Term(Position(UINT32, x)) for x in at)
                 return random_numbers.per_element(terms[0], op.draw or 0, *position).value  # type: ignore[no-any-return]
+            case xops.E_Div() if exponent := _exponent_of_logistic(terms[1].value):
+                return (terms[0].to(FP32) * Term(exponent).apply("one_over_one_plus_exp")).value
         condition = [terms.pop(0).value] if isinstance(op, xops.E_Conditional) else []
         compares = isinstance(op, xops.Comparison)
         working = (
@@ -280,3 +282,11 @@ class Fusion:
             scale = self._factor(op.scale, self._of_scale(op, at), by_columns, scaled=False)
             return Factor(inner.data, scale.data, inner.uniform + scale.uniform)
         return Factor(read(self._place(self._memory(tag, by_columns), at)))
+
+
+def _exponent_of_logistic(divisor: Value) -> Value | None:
+    """The y of a divisor 1 + exp(y), as in a sigmoid. Being at least 1, it needs none of a full division's care."""
+    terms = set(divisor.operands) if isinstance(divisor, Apply) and divisor.op == "add" else set()
+    others = terms - {Constant(FP32, 1.0)}
+    power = others.pop() if len(terms) == 2 and len(others) == 1 else None
+    return power.operands[0] if isinstance(power, Apply) and power.op == "exp" else None

@@ -68,7 +68,7 @@ class Parameters:
     prefetch_mix_mem_ops: bool | None = _flag()
     prefetch_scale: bool | None = _flag()
     ping_pong: bool | None = _flag()
-    rewrite_operands: bool | None = _flag()  # an earlier kernel may widen an operand, or lay it out anew
+    rewrite_operands: bool | str | None = _one_of(False, True, "all")  # in earlier kernels: never, at need, always
     workgroup_mapping_dim: int | None = _whole(0, 1)
     workgroup_mapping_value: int | None = _whole(1, 1 << 16)
     workgroup_remap_xcc: bool | None = _flag()

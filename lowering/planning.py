@@ -16,7 +16,7 @@ Choice = tuple[Job, ...]  # jobs whose guards let at most one of them run
 Stage = tuple[Choice, ...]  # independent work that shares a launch
 
 
-_OF_ONE_UNIT = ("wave_m", "wave_n", "wave_k", "mac_k", "stages", "accumulate")
+_OF_ONE_UNIT = ("wave_m", "wave_n", "wave_k", "mac_k", "stages", "accumulate", "rewrite_operands")
 _LONGEST_LINE = 32768  # that one workgroup can hold in registers
 _THIN_TILE = 2048
 _FOLDS_FROM = 64  # with no more rows or columns than this, reading the weights is all the work

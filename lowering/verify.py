@@ -1,9 +1,11 @@
 """Checks a kernel graph between passes: its coordinates, its use of registers, and its pipeline."""
 
 from collections import deque
+from math import prod
 
 import networkx as nx
 
+from roller.lowering.boxes import Box
 from roller.lowering.control import (
     Acquire,
     Await,
@@ -14,6 +16,7 @@ from roller.lowering.control import (
     Multiply,
     Node,
     Release,
+    Ring,
     Role,
     Settle,
     Token,
@@ -41,8 +44,18 @@ def verify(kernel: KernelGraph) -> None:
     for body in bodies:
         _check_registers(body)
     for token in find(kernel.body, Token)[:1]:
+        _check_box_bytes(kernel.body, token.ring)
         for trips in (0, 1, 2, token.ring.stages + 2):
             _Pipeline(token.ring.stages, restarts=len(bodies) == 1).check(bodies, trips)
+
+
+def _check_box_bytes(body: Body, ring: Ring) -> None:
+    """A stage counts as full when the bytes that it expects have come. Any other number would hang the kernel."""
+    boxes = [(copy, copy.instruction) for copy in find(body, Copy) if isinstance(copy.instruction, Box)]
+    loads = [box for copy, box in boxes if copy.elements and copy.views[0].is_global]
+    arriving = sum(prod(box.tensor_map.box) * box.tensor_map.element_bytes * box.cluster for box in loads)
+    if ring.signals and loads and arriving != ring.box_bytes:
+        raise VerificationError(f"each stage expects {ring.box_bytes} bytes, but its boxes bring {arriving}")
 
 
 def _check_registers(body: Body) -> None:

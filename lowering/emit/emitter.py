@@ -246,12 +246,7 @@ class Emitter:
         start, stop, step = (indices.value(x, kind) for x in (node.start, node.stop, node.step))
         uses = self._changed(node.body, self.registers.__contains__)
         names = [name for name in self._assigned(node.body) if name in indices.variables]
-        sums = {multiply.result.name for multiply in control.find(node.body, control.Multiply)}
-        first = [
-            self.machine.first_of_loop(value, use[0].name in sums and set(self.get(*use)) == {_ZERO})
-            for use in uses
-            for value in self._packed(use)
-        ] + [indices.variables[name] for name in names]
+        first = self._state(uses, names)
         outside = dict(self.registers), dict(indices.variables)
         top, after = code.fresh("loop"), code.fresh("after")
         entry = code.branch(indices.holds([(node.start, node.stop)]), top, after)

@@ -149,10 +149,6 @@ class Machine:
     def multiply(self, multiply: Multiply, operands: Operands) -> list[Piece]:
         raise NotImplementedError
 
-    def first_of_loop(self, value: Value, is_zero_sum: bool) -> Value:
-        """A value that a loop carries, as it enters the loop."""
-        return value
-
     def any_above(self, codes: Sequence[Piece], limit: int) -> Value:
         """For targets with shortcuts: whether any lane of the wave holds a byte above `limit`."""
         raise NotImplementedError

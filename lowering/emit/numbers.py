@@ -7,6 +7,7 @@ from roller.lowering.emit.builder import FLOAT, I32, Builder, Value, integer, re
 from roller.ops.types import BF16, BOOL, E8M0, FP16, FP32, INT32, DataType
 
 _SIGN, _ONE = 1 << 31, 127 << 23
+_LOG2_E = 1.4426950216293335  # the nearest float
 _NAN = 0x7FC00000
 
 # For floats, signed integers and unsigned ones.
@@ -83,7 +84,9 @@ class Numbers:
             case "copy_sign":
                 return code.call(FLOAT, "llvm.copysign.f32", *values)
             case "exp":
-                return self.exp2(code.op("fmul", x, 1.4426950216293335))
+                return self.exp2(code.op("fmul", x, _LOG2_E))
+            case "one_over_one_plus_exp":
+                return self._share(code.op("fmul", x, _LOG2_E))
             case "tanh":
                 return self.tanh(x)
         raise NotImplementedError(op)
@@ -95,10 +98,18 @@ class Numbers:
         """Within an ulp, of a number that is at least 1."""
         return self.code.op("fdiv afn arcp", real(1), x)
 
+    def _share(self, x: Value) -> Value:
+        """1 / (1 + 2^x)."""
+        return self.reciprocal(self.code.op("fadd", self.exp2_beside_one(x), 1))
+
+    def exp2_beside_one(self, x: Value) -> Value:
+        """2^x where subnormal results do not matter."""
+        return self.exp2(x)
+
     def tanh(self, x: Value) -> Value:
         """1 - 2 / (e^2x + 1), except near 0, where that would cancel and three terms of the series are exact enough."""
         code = self.code
-        share = self.reciprocal(code.op("fadd", self.exp2(code.op("fmul", x, 2.885390043258667)), 1))
+        share = self._share(code.op("fmul", x, 2 * _LOG2_E))
         square = code.op("fmul", x, x)
         series = self._fma(square, real(0.13333334028720856), real(-0.3333333432674408))
         near_zero = self._fma(code.op("fmul", square, x), series, x)

@@ -119,5 +119,8 @@ class NvidiaNumbers(Numbers):
     def exp2(self, x: Value) -> Value:
         return self.code.asm([FLOAT], "ex2.approx.f32 $0, $1;", "=f,f", x, pure=True)[0]
 
+    def exp2_beside_one(self, x: Value) -> Value:
+        return self.code.asm([FLOAT], "ex2.approx.ftz.f32 $0, $1;", "=f,f", x, pure=True)[0]
+
     def reciprocal(self, x: Value) -> Value:
         return self.code.asm([FLOAT], "rcp.approx.ftz.f32 $0, $1;", "=f,f", x, pure=True)[0]

@@ -80,7 +80,8 @@ def _stage_for_matrix_unit(kernel: KernelGraph, role: str) -> None:
 def _unit_layouts(kernel: KernelGraph, operand: Register) -> Iterator[Shared]:
     """The layouts that the matrix unit can read: rows of one swizzle span along k or, for 16 bits, across it."""
     columns = "a" if kernel.parameters.swap_operands else "b"
-    along_k = tuple(digit for digit in kernel.fragments[columns].registers if digit.axis == "k")
+    fragment = kernel.fragments[columns]
+    along_k = tuple(digit for digit in fragment.registers + fragment.threads if digit.axis == "k")
     across = kernel.tile_digits("m" if operand.frame == "a" else "n")
     label, bits = f"{operand}.tile", operand.dtype.bits
     span = next(span for span in _SPANS if count(leading(along_k, span * 8 // bits)) * bits == span * 8)

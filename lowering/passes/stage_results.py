@@ -35,7 +35,7 @@ def stage_results(kernel: KernelGraph) -> KernelGraph:
         new[id(store)] = staged or [plain]
     if "ViaLDS" in str(path) and all(len(nodes) == 1 for nodes in new.values()):
         raise RollerError(f"store_path={path!r} does not fit this output on {kernel.target.name}; leave it out")
-    if not kernel.producer_waves:
+    if kernel.job.products and not kernel.producer_waves:
         parameters = kernel.parameters.completed(store_path=path or "VGPRToGlobalMemoryWithBuffer")
         kernel.job = replace(kernel.job, parameters=parameters)
     return replace(kernel, body=rewrite(kernel.body, lambda node: new.get(id(node))))

@@ -23,11 +23,13 @@ def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
         return (), job
     columns = "a" if job.parameters.swap_operands else "b"
     asked = {side for side in "ab" if getattr(job.parameters, f"load_path_{side}")}
+    everything = job.parameters.rewrite_operands == "all"
+    converted = sorted(set("ab" if everything else columns) - asked)
     computed = [
-        x for product in job.products if columns not in asked and not isinstance(x := getattr(product, columns), Read)
+        x for product in job.products for side in converted if not isinstance(x := getattr(product, side), Read)
     ]
     in_registers = getattr(job.products[0], "b" if columns == "a" else "a")
-    reorders = in_registers.dtype.bits == 8 and job.parameters.number("mac_k") % 128 == 0
+    reorders = in_registers.dtype.bits == 8 and job.parameters.number("mac_k") % 128 == 0 and not everything
     layout = matching_layout(in_registers, instruction_of(job, target)) if reorders else (Layout(), 1)
     makers, job = _rewritten(job, dict.fromkeys(computed, layout), 0)
     unfetched = _unfetched(job, target)

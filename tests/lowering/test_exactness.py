@@ -61,6 +61,14 @@ def test_extreme_codes_and_blocks_of_zeros(target, side, prepared):
         np.testing.assert_array_equal(spell_out(target, values, codes, side, prepared=prepared), expected, f"{code=}")
 
 
+@pytest.mark.parametrize("spread", [0, 40])
+def test_both_operands_converted_beforehand(target, spread):
+    values, codes = every_fp4_value(), np.full((LINES, BLOCKS), 130)
+    codes[:, ::2] -= spread
+    inputs = {"B": typed(values.T, "fp4"), "scaleB": scales(codes.T)}
+    check(gemm("mxfp4"), target, sizes=(70, LINES, BLOCKS * 32), inputs=inputs, rewrite_operands="all")
+
+
 @pytest.mark.parametrize("kind", ["mxfp4", "mxfp8"])
 @pytest.mark.parametrize("lines", [1, LINES])
 def test_a_tiny_block_meets_a_huge_one(target, kind, lines):

@@ -44,6 +44,12 @@ def test_persistent_workgroups_reuse_the_ring(target, stages, a, b):
     check(gemm(a, b, out="bf16"), target, sizes=(200, 264, 640), persistent=True, num_wgs=2, stages=stages)
 
 
+@pytest.mark.parametrize(("a", "b"), [("bf16", "bf16"), ("bf16", "mxfp4"), ("mxfp4", "mxfp4")])
+@pytest.mark.parametrize("splits", [1, 2])
+def test_waves_share_a_tiles_k(target, a, b, splits):
+    check(gemm(a, b), target, sizes=(70, 72, 800), workgroup_size_z=2, mac_k=256, split_k=splits, **SMALL)
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_bands_with_a_short_last_one(target, dim):
     check(gemm(), target, sizes=(330, 270, 64), workgroup_mapping_dim=dim, workgroup_mapping_value=4, **SMALL)

@@ -1,0 +1,34 @@
+"""Device time: the median of CUDA-graph replays, over copies of the weights that together exceed L2."""
+
+import statistics
+import time
+
+import torch
+
+ROTATED_BYTES = 200_000_000
+REPLAYS = 9
+ROUNDS = 3  # through all copies, in one replay
+
+
+def copies_of(size_bytes):
+    return min(max(2, -(-ROTATED_BYTES // size_bytes)), 128)
+
+
+def microseconds(calls):
+    for call in calls:
+        call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls * ROUNDS:
+            call()
+    samples = []
+    for _ in range(REPLAYS):
+        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        before.record()
+        graph.replay()
+        after.record()
+        after.synchronize()
+        samples.append(before.elapsed_time(after) * 1000 / (ROUNDS * len(calls)))
+    time.sleep(0.15)  # so that each contender starts from the same temperature
+    return statistics.median(samples)
