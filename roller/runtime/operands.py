@@ -165,12 +165,25 @@ def _plain_on_host(declared: Declaration, array: NDArray[Any], keep_strides: boo
     return replace(_strided_on_host(declared, dense), write_back=lambda: np.copyto(array, dense))
 
 
+def _as_matrices(declared: Declaration, vectors: Packed, shape: Shape) -> Packed:
+    """A batch of vectors, or a vector declared as a column, with the axes that the Command sees."""
+    name, dtype, by_columns = declared.tensor.name, vectors.dtype, shape[-1] == 1
+    if vectors.resolved.is_plain and (not vectors.resolved.transposed or 1 in vectors.matrices[-2:]):
+        along_vectors = layouts.plain("N" if by_columns else "T")
+        if dtype.bits >= 8 or not vectors.resolved.transposed:
+            return Packed(vectors.data, shape, dtype, along_vectors)
+    if vectors.resolved.is_plain and not vectors.on_device:
+        return as_packed(vectors.codes().reshape(shape).view(dtype.numpy), dtype, declared.tensor.order, name)
+    raise RollerError(f"{name} is {vectors!r}, which stands for shape {shape}: give it that shape before its layout")
+
+
 def _packed(declared: Declaration, packed: Packed) -> Operand:
     tensor, name = declared.tensor, declared.tensor.name
     packed = as_packed(packed, tensor.dtype, tensor.order, name)
     shape = normalise(tensor, packed.shape)
+    matrices = packed if shape == packed.matrices else _as_matrices(declared, packed, shape)
     declared.layout.check(shape, name)
-    usable = in_layout(packed, declared.layout, name)
+    usable = in_layout(matrices, declared.layout, name)
     storage, needed = declared.dense_storage(packed.shape)
     data, place, size = usable.data, place_of(usable.data), usable.nbytes
     was_converted = not place and size and not np.may_share_memory(data, packed.data)

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 import roller
 from roller import RollerError
+from roller.data import as_packed
 from roller.lowering.variant import Storage
+from roller.ops import Command, T_Store_Tiled, Tensor
 from roller.ops.types import ELEMENT_TYPES
 from roller.runtime.operands import Footprint
 from roller.testing import make_inputs
@@ -83,6 +85,29 @@ def test_indices_on_the_host_must_be_in_range(name, index, value):
     inputs[name][index] = value
     with pytest.raises(RollerError, match=f"{name} (holds|must rise)"):
         program(**inputs)
+
+
+@pytest.mark.parametrize("dtype", ["fp4", "bf16"])
+@pytest.mark.parametrize("order", "TN")
+@pytest.mark.parametrize("stored", "TN")
+@pytest.mark.parametrize(
+    ("given", "declared", "meant"),
+    [
+        ((3, 5), {"batch": True}, (3, 1, 5)),
+        ((3, 5), {"batch": True, "sizes": (None, 1)}, (3, 5, 1)),
+        ((5,), {"sizes": (None, 1)}, (5, 1)),
+        ((5,), {}, (1, 5)),
+    ],
+)
+def test_packed_vectors_bind_as_the_matrices_that_they_stand_for(dtype, order, stored, given, declared, meant):
+    cmd = Command()
+    x = cmd.add(Tensor("X", dtype, order, **declared))
+    cmd.add(T_Store_Tiled(-x, cmd.add(Tensor("Y", batch=len(meant) == 3))))
+    program, numbers = roller.compile(cmd, "gfx950", emulate=True), cmd.dtype("X")
+    values = np.arange(1, 1 + np.prod(given), dtype=numbers.code_dtype).view(numbers.numpy)
+    got = program.check({"X": as_packed(values.reshape(given), order=stored)}).operands["X"]
+    expected = program.check({"X": as_packed(values.reshape(meant), order=order)}).operands["X"]
+    assert (got.storage, got.memory.tobytes()) == (expected.storage, expected.memory.tobytes())
 
 
 def test_an_output_may_be_its_addend_or_lie_beside_it(plain, arguments):
