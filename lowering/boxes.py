@@ -77,6 +77,7 @@ class Box(CopyInstruction):
     coordinates: tuple[Index, ...]  # as expressions of the kernel's axes
     shares: tuple[tuple[Digit, Index], ...] = ()  # digits that a cluster's workgroups fetch for one another
     cluster: int = 1
+    only_hints: bool = False  # brings the box no further than the cache
 
     @property
     def label(self) -> str:

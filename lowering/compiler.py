@@ -1,6 +1,7 @@
 """The way of a Command: `specialise` decides what to compile for a call, and `lower` compiles it."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -31,6 +32,7 @@ from roller.ops.expr import Index, ceil_div, maximum
 Assemble = Callable[[str, str, str], Binary]
 _MACHINES = {"amd": AmdMachine, "nvidia": NvidiaMachine}
 _MOST_WORKGROUPS = 2**31 - 1
+_FRAMES_PER_OPERATION = 16
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,8 @@ class Variant:
 def specialise(command: Command, target: Target, parameters: Parameters, call: Call) -> Specialisation:
     if not command.outputs:
         raise RollerError("the Command stores nothing; end it with T_Store_Tiled(value, tensor)")
+    # Cutting follows each path of the Command by recursion. Only one far deeper than usual moves the limit.
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 400 + _FRAMES_PER_OPERATION * command.depth))
     symbols = Symbols(command, call, target.units, small_sizes=target.vendor == "amd")
     return Specialisation(target.name, plan(cut(command, call, symbols, parameters), target, symbols))
 

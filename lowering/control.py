@@ -344,6 +344,10 @@ class AnyAbove(Node):
         return list(self.codes)
 
 
+class Follow(Node):
+    """Waits for the previous kernel, which may still be running. No access to global memory may come before it."""
+
+
 class KeepOrder(Node):
     """No instruction may be scheduled across this."""
 

@@ -75,6 +75,8 @@ class Fusion:
         if len(cutter.call.shapes[space]) == 3:
             self.sizes["b"] = self.symbols.make("batch", space)
         self.groups: int | None = None
+        # Where neighbouring rows share a scale or a byte, a tile cannot start at just any row, as a group does.
+        self.ties_rows = any(map(self._ties_rows, outputs))
         self.tables: dict[int, Memory] = {}
         self.products: dict[Product, tuple[object, ...]] = {}  # each with what must agree for another to join it
         self.parameters = cutter.parameters
@@ -182,6 +184,9 @@ class Fusion:
                     return None
                 return self._elementwise(tag, op, at)
             case ops.BlockQuantize() if at[1:] == (M, N) and self.shape(tag) == self.shape(self.outputs[0].space):
+                if op.block[0] > 1 and self.groups is not None:
+                    return None
+                self.ties_rows |= op.block[0] > 1
                 return self._quantized(tag, op)[0]
             case ops.T_Mul():
                 return self._product(tag, op, at)
@@ -195,10 +200,15 @@ class Fusion:
         """Makes this job's tiles follow a tag's groups of rows, unless they cannot."""
         groups = self.command.values[tag].groups
         whole = at.row == M and self.shape(tag).row == self.shape(self.outputs[0].space).row
-        if not whole or "b" in self.sizes or self.groups not in (None, groups):
+        if not whole or "b" in self.sizes or self.groups not in (None, groups) or self.ties_rows:
             return False
         self.groups = groups
         return True
+
+    def _ties_rows(self, output: Output) -> bool:
+        op, step = self.command.operations[output.space], output.memory.address(0, 1, 0)
+        shares_bytes = output.memory.dtype.group > 1 and isinstance(step, int) and step < output.memory.dtype.group
+        return shares_bytes or (isinstance(op, ops.BlockQuantize) and op.block[0] > 1)
 
     def _elementwise(self, tag: int, execute: ops.T_Execute, at: At) -> Value:
         op, dtype = execute.op, self.command.dtype(tag)

@@ -52,6 +52,10 @@ class Memory:
         return walk(self.edges(), {"batch": batch, "row": row, "col": col})["address"]
 
     @property
+    def is_temporary(self) -> bool:
+        return self.name.startswith("\0")
+
+    @property
     def table(self) -> Expr:
         """The variable that stands for this tensor in a `lookup`. Entries beyond any size read as the largest."""
         return var(f"{self.label}[]", 2**31)

@@ -55,6 +55,7 @@ def copy_fragment(
     held: Iterable[Digit] = (),
     reduced: Iterable[Digit] = (),
     followed: Order | None = None,
+    widest: int = 16,
 ) -> Fragment:
     """Lets each thread hold whole vectors of every tensor, and keeps a wave's accesses to the largest together.
 
@@ -66,7 +67,7 @@ def copy_fragment(
     for_lanes = without(leading(main, vector_values(main_type, 128)), leading(main, vector_values(main_type)))
     kept = [*held, *(digit for order, dtype in orders for digit in leading(order, dtype.group))]
     room = max(count(tile) // threads, 1)
-    for size_bytes in (4, 8, 16):
+    for size_bytes in range(4, widest + 1, 4):
         for order, dtype in orders:
             vector = leading(order, vector_values(dtype, size_bytes))
             wider = list(dict.fromkeys([*kept, *takewhile(lambda d: not (followed and d in for_lanes), vector)]))

@@ -78,7 +78,7 @@ class Parameters:
     persistent: bool | None = _flag()
     loop_over_tiles: int | None = field(default=None, metadata={"range": (1, 1024), "flag": (1, 2)})
     num_wgs: int | None = _whole(1, 1 << 20)
-    stream_k: str | None = _one_of("none", "standard", "two_tile", "two_tile_dp_first")
+    stream_k: str | None = _one_of("none", "standard", "two_tile", "two_tile_dp_first", "last_wave")
     split_k: int | None = _whole(1, 1024)
     accumulate: str | None = _one_of("native", "fp32")
     batch_invariant: bool | None = _flag()

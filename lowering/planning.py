@@ -6,7 +6,14 @@ from dataclasses import replace
 from roller.lowering.defaults import with_defaults
 from roller.lowering.job import Job
 from roller.lowering.parameters import Parameters
-from roller.lowering.rewrites.fold import can_fold, fold, survey_read_by, when_too_wide, with_own_survey
+from roller.lowering.rewrites.fold import (
+    can_fold,
+    fold,
+    keeps_lines_together,
+    survey_read_by,
+    when_too_wide,
+    with_own_survey,
+)
 from roller.lowering.rewrites.relayout import relayout
 from roller.lowering.rewrites.widen import widen
 from roller.lowering.symbols import Symbols
@@ -18,6 +25,7 @@ Stage = tuple[Choice, ...]  # independent work that shares a launch
 
 _OF_ONE_UNIT = ("wave_m", "wave_n", "wave_k", "mac_k", "stages", "accumulate", "rewrite_operands")
 _LONGEST_LINE = 32768  # that one workgroup can hold in registers
+_FOLDS_ONCE_FROM = 3072  # rows from which folding the weights once costs less than doing it for each tile
 _THIN_TILE = 2048
 _FOLDS_FROM = 64  # with no more rows or columns than this, reading the weights is all the work
 
@@ -52,14 +60,19 @@ class _Planner:
             makers = tuple(replace(x, parameters=thin) if x.size("m") == job.size("m") else x for x in makers)
         return makers, job
 
+    def _rows_per_matrix(self, job: Job) -> float:
+        return self.symbols.value(job.size("m")) / max(self.symbols.value(job.groups[1]) if job.groups else 1, 1)
+
     def is_worth_folding(self, job: Job) -> bool:
-        rows, cols, depth = (self.symbols.value(job.size(axis)) for axis in "mnk")
-        groups = self.symbols.value(job.groups[1]) if job.groups else 1
-        return min(rows / max(groups, 1), cols) > _FOLDS_FROM and depth * self.symbols.value(job.size("b")) > 0
+        batch, cols, depth = (self.symbols.value(job.size(axis)) for axis in "bnk")
+        return min(self._rows_per_matrix(job), cols) > _FOLDS_FROM and depth * batch > 0
 
     def folded(self, job: Job) -> list[Stage]:
         parts = fold(job)
-        fast_makers, fast = self.product(parts.fast)
+        rewrites = "all" if self._rows_per_matrix(job) >= _FOLDS_ONCE_FROM else None
+        fast_makers, fast = self.product(
+            replace(parts.fast, parameters=job.parameters.completed(rewrite_operands=rewrites))
+        )
         # The two share a launch, so the fallback takes the fast job's workgroup, and the tile that goes with it.
         inherited = {name: value for name, value in fast.parameters.given.items() if name not in _OF_ONE_UNIT}
         exact_makers, exact = self.product(replace(parts.exact, parameters=Parameters(**inherited, accumulate="fp32")))
@@ -67,7 +80,7 @@ class _Planner:
         for maker in fast_makers:
             survey = survey_read_by(maker, parts.surveys)
             line = 1 << (self.symbols.value(maker.size("n")) - 1).bit_length()
-            if survey and line <= _LONGEST_LINE:
+            if survey and line <= _LONGEST_LINE and keeps_lines_together(maker):
                 first[first.index(survey)] = with_own_survey(maker, survey, line)
             else:
                 (second if survey else first).append(maker)

@@ -52,7 +52,7 @@ def verify(kernel: KernelGraph) -> None:
 def _check_box_bytes(body: Body, ring: Ring) -> None:
     """A stage counts as full when the bytes that it expects have come. Any other number would hang the kernel."""
     boxes = [(copy, copy.instruction) for copy in find(body, Copy) if isinstance(copy.instruction, Box)]
-    loads = [box for copy, box in boxes if copy.elements and copy.views[0].is_global]
+    loads = [box for copy, box in boxes if copy.elements and copy.views[0].is_global and not box.only_hints]
     arriving = sum(prod(box.tensor_map.box) * box.tensor_map.element_bytes * box.cluster for box in loads)
     if ring.signals and loads and arriving != ring.box_bytes:
         raise VerificationError(f"each stage expects {ring.box_bytes} bytes, but its boxes bring {arriving}")

@@ -3,20 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil
+from math import ceil, hypot
 
 from roller.lowering.job import Job, Read, Value, reads_of
 from roller.lowering.matching import sides
 from roller.lowering.parameters import Parameters
+from roller.lowering.passes.stream_k import most_sharers
 from roller.lowering.rewrites.operands import block_of
 from roller.lowering.target import MatrixInstruction, Target
-from roller.ops.expr import Index
+from roller.ops.expr import Index, round_up
 
 _CACHE_BYTES_PER_CLOCK = 40  # from L2, for each compute unit while all are busy
 _MEMORY_BYTES_PER_CLOCK = 24  # that one compute unit can draw
+_CACHE_BYTES = 24 << 20  # that stay in L2 beside the results
 _TILE_CLOCKS = 600  # to start and finish a tile, besides its stores
 _STORE_BYTES_PER_CLOCK = 48
-_GATHER_CLOCKS = 3000  # to count in and add up partial sums, besides their bytes
+_GATHER_CLOCKS = 3500  # to count in and add up partial sums, besides their bytes
 _WIDENED_PER_CLOCK = 32  # values, for each compute unit
 
 
@@ -64,9 +66,37 @@ class Problem:
     @classmethod
     def of(cls, job: Job, target: Target, value: Callable[[Index], int], units: int) -> "Problem":
         batch, m, n, k = (max(value(job.size(axis)), 1) for axis in "bmnk")
+        m = round_up(m, 8)  # no tile is thinner, so all these rows get one answer
         if job.parameters.batch_invariant:  # the same kernel for any number of rows
             batch, m = 1, 128
         return cls(job, target, units, batch, max(value(job.groups[1]), 1) if job.groups else 1, m, n, k)
+
+
+def _step_clocks(problem: Problem, instruction: MatrixInstruction, parameters: Parameters) -> float:
+    """For one tile along k, of the compute unit that runs it."""
+    job, number = problem.job, parameters.number
+    mac_m, mac_n, mac_k = (number(f"mac_{axis}") for axis in "mnk")
+    columns = ("a" if parameters.swap_operands else "b") if instruction.reads_shared else ""
+    converted_first = "ab" if parameters.rewrite_operands == "all" else columns
+    a_bytes, b_bytes = (own[side in converted_first] for side, own in zip("ab", operand_bytes(job), strict=True))
+    resident = parameters.threads // problem.target.wave_size * number("workgroups_per_cu")
+    busy = mac_m * mac_n * len(job.products) / instruction.rate * max(4 / resident, 1)
+    sizes = {side: size for side, size in (("a", mac_m), ("b", mac_n)) if side not in converted_first}
+    widened = sum(size for side, size in sizes.items() if not isinstance(getattr(job.products[0], side), Read))
+    widening = widened * len(job.products) / _WIDENED_PER_CLOCK * (1.5 if resident <= 4 else 1)
+    fetched = mac_m * a_bytes / number("workgroup_cluster_size_y") + mac_n * b_bytes / number(
+        "workgroup_cluster_size_x"
+    )
+    fetching = fetched / _CACHE_BYTES_PER_CLOCK
+    if instruction.reads_shared:
+        if instruction.promote_every:  # the unit idles while sums move to fp32, unless another group can run
+            groups_per_step = mac_m * mac_n * len(job.products) / instruction.shape[0] / instruction.shape[1]
+            busy *= 2 if resident <= 4 else 1 + 0.5 / groups_per_step
+        busy = max(busy, busy * (instruction.shape[1] + 64 * (not widened)) / (2 * instruction.shape[1]))  # its reads
+        working = busy * 1.1 + widening if resident <= 4 else hypot(busy, widening * (1.45 if resident <= 8 else 1.35))
+        return mac_k * (max(working, 0.8 * fetching) + 0.03 * fetching) + 20
+    slowest = max(busy, widening, fetching)
+    return mac_k * (slowest + 0.1 * (busy + widening + fetching - slowest)) + 20
 
 
 def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Parameters) -> float:
@@ -78,46 +108,36 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
         ceil(problem.m / mac_m) if problem.groups == 1 else max(problem.m / mac_m + filled_groups / 2, filled_groups)
     )
     tiles = problem.batch * ceil(row_tiles / cluster_m) * cluster_m * ceil(problem.n / mac_n / cluster_n) * cluster_n
-    columns = ("a" if parameters.swap_operands else "b") if instruction.reads_shared else ""
-    a_bytes, b_bytes = (
-        stored if side != columns else taken for side, (stored, taken) in zip("ab", operand_bytes(job), strict=True)
-    )
-    waves = parameters.threads // problem.target.wave_size
-    resident = waves * number("workgroups_per_cu")
-
-    product = job.products[0]
-    busy = mac_m * mac_n * len(job.products) / instruction.rate * max(4 / resident, 1)
-    widened = sum(
-        size
-        for side, size in (("a", mac_m), ("b", mac_n))
-        if side != columns and not isinstance(getattr(product, side), Read)
-    )
-    widening = widened * len(job.products) / _WIDENED_PER_CLOCK * (1.5 if resident <= 4 else 1)
-    fetching = (mac_m * a_bytes / cluster_n + mac_n * b_bytes / cluster_m) / _CACHE_BYTES_PER_CLOCK
-    slowest = max(busy, widening, fetching)
-    step = mac_k * (slowest + 0.1 * (busy + widening + fetching - slowest)) + 20
-    steps = ceil(problem.k / mac_k)
-
+    step, steps, units = _step_clocks(problem, instruction, parameters), ceil(problem.k / mac_k), problem.units
     stored_bytes = mac_m * mac_n * sum(write.value.dtype.bits for write in job.writes if write.place.axes) / 8
-    finishing = _TILE_CLOCKS + stored_bytes / _STORE_BYTES_PER_CLOCK
-    sum_bytes = mac_m * mac_n * 4 * len(job.products) / _STORE_BYTES_PER_CLOCK
-    splits = number("split_k")
-    if parameters.stream_k in (None, "none"):
-        working = min(tiles * splits, problem.units)
-        gathering = (_GATHER_CLOCKS + (splits + 1) * sum_bytes) * (splits > 1)
-        total = ceil(tiles * splits / problem.units) * (ceil(steps / splits) * step + finishing + gathering)
-    else:
-        working = problem.units
-        sharers = ceil(min(working / tiles, steps)) + 1
-        total = (
-            ceil(tiles * steps / working) * step
-            + (tiles // working + 1) * finishing
-            + 2 * _GATHER_CLOCKS
-            + (sharers + 2) * sum_bytes
-        )
-        total *= 1.03  # neighbours no longer read the same operands at the same time
+    sum_bytes = mac_m * mac_n * 4 * len(job.products) * number("workgroup_size_z")
+    finishing = _TILE_CLOCKS * (1.5 if number("workgroup_size_z") > 1 else 1) + stored_bytes / _STORE_BYTES_PER_CLOCK
     (a_stored, _), (b_stored, _) = operand_bytes(job)
     traffic = problem.batch * problem.k * (problem.m * a_stored + filled_groups * problem.n * b_stored)
+
+    def gathering(sharers: float) -> float:
+        return _GATHER_CLOCKS + (sharers + 1) * sum_bytes / _STORE_BYTES_PER_CLOCK if sharers > 1 else 0
+
+    if parameters.stream_k in (None, "none"):
+        splits = number("split_k")
+        working, tail = min(tiles * splits, units), finishing + gathering(splits)
+        total = ceil(tiles * splits / units) * (ceil(steps / splits) * step + tail)
+    else:
+        is_last_wave = parameters.stream_k == "last_wave"
+        streamed = (
+            tiles % units
+            if is_last_wave
+            else tiles
+            if parameters.stream_k == "standard"
+            else min(tiles, tiles % units + units)
+        )
+        share = max(ceil(streamed * steps / units), ceil(steps / most_sharers(parameters)) if is_last_wave else 1)
+        straddles = bool(steps % share)  # then a workgroup has sums for two tiles
+        working, tail = min(tiles * steps / share, units), finishing + gathering(ceil(steps / share) + straddles)
+        total = (tiles - streamed) / units * (steps * step + finishing) + share * step + tail + straddles * gathering(2)
+        if traffic > _CACHE_BYTES:  # workgroups that read the same operands no longer do so at the same time
+            traffic = max(
+                traffic, streamed * problem.k * (mac_m * a_stored * (problem.m > mac_m) + mac_n * b_stored) / 2
+            )
     reading = traffic / min(problem.target.bytes_per_clock, working * _MEMORY_BYTES_PER_CLOCK)
-    tail = finishing + (_GATHER_CLOCKS if splits > 1 or parameters.stream_k not in (None, "none") else 0)
     return max(total, reading + tail) + 0.05 * min(total, reading)

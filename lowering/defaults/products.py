@@ -18,7 +18,12 @@ from roller.ops.errors import RollerError
 
 
 def product_parameters(job: Job, target: Target, symbols: Symbols) -> Parameters:
-    problem = Problem.of(job, target, symbols.value, symbols.value(UNITS))
+    return _fastest(Problem.of(job, target, symbols.value, symbols.value(UNITS)))
+
+
+@lru_cache(4096)
+def _fastest(problem: Problem) -> Parameters:
+    job, target = problem.job, problem.target
     rated = [
         (clocks(problem, instruction, parameters), number, parameters)
         for number, (instruction, parameters) in enumerate(candidates(job, target))

@@ -8,59 +8,51 @@ from roller.lowering.job import Job, Read
 from roller.lowering.parameters import Parameters
 from roller.lowering.target import MatrixInstruction, Target
 
-_WIDTHS = (16, 32, 64, 128, 256)
-_STAGE_BYTES = 20 * 1024  # below this, a stage's signals cost more than its data
+_WIDTHS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+_NARROW = 64  # with no more columns than this, registers allow more warpgroups
+_STAGE_BYTES = 36 * 1024  # a larger stage leaves too few of them; a much smaller one spends its time on signals
 
 
 def role_candidates(
     job: Job, target: Target, instruction: MatrixInstruction, given: Parameters
 ) -> Iterator[Parameters]:
-    swapped = bool(given.swap_operands)
+    swapped, asked = bool(given.swap_operands), job.parameters
     rows, cols = "nm" if swapped else "mn"
     first, second = (not isinstance(getattr(job.products[0], side), Read) for side in ("ba" if swapped else "ab"))
     # What must be widened goes through registers, as the instruction's rows. If both must, that is B, the weights.
-    if (
-        job.parameters.swap_operands is None
-        and (second and not (first and swapped))
-        and not (given.wave_m and job.parameters.wave_m)
-    ):
+    if asked.swap_operands is None and second and not (first and swapped) and not asked.wave_m:
         return
-    width = instruction.shape[1]
     widest = (128 if instruction.promote_every else 256) // len(job.products)
-    asked = getattr(job.parameters, f"mac_{cols}")
-    for extent in [asked] if asked else _WIDTHS:
+    own_extent = getattr(asked, f"mac_{cols}")
+    for extent in [own_extent] if own_extent else (x for x in _WIDTHS if x <= widest or not x & (x - 1)):
         fitting = extent if extent <= widest or extent & (extent - 1) else widest
-        if width != fitting and not getattr(job.parameters, f"wave_{cols}"):
+        if instruction.shape[1] != fitting and not getattr(asked, f"wave_{cols}"):
             continue
-        for groups, repeats in ((2, 1), (2, 2), (1, 1)):
-            if (repeats * extent * len(job.products) > 256 and not asked) or (repeats > 1 and extent < 128):
-                continue
-            sizes = (
-                {"workgroup_size_x": 32, "workgroup_size_y": 4 * groups}
-                if swapped
-                else {"workgroup_size_x": 128 * groups, "workgroup_size_y": 1}
-            )
+        for groups, repeats, copies in _arrangements(extent * len(job.products), first):
+            x, y = (32, 4 * groups) if swapped else (128 * groups, 1)
+            sizes = {"workgroup_size_x": x, "workgroup_size_y": y, "workgroup_size_z": copies if copies > 1 else None}
             tile = given.completed(**sizes, **{f"mac_{rows}": 64 * groups * repeats, f"mac_{cols}": extent})
-            yield from _pipelined(job, target, instruction, tile, "a" if swapped else "b")
+            yield from _pipelined(job, instruction, tile, "a" if swapped else "b")
 
 
-def _pipelined(
-    job: Job, target: Target, instruction: MatrixInstruction, tile: Parameters, in_shared: str
-) -> Iterator[Parameters]:
-    depth = 4 * instruction.shape[2]
-    while (
-        stage_bytes(job, tile.completed(mac_k=2 * depth), in_shared) <= 2 * _STAGE_BYTES
-        and depth < 256
-        and stage_bytes(job, tile.completed(mac_k=depth), in_shared) < _STAGE_BYTES
-    ):
-        depth *= 2
-    tile = tile.completed(mac_k=depth, workgroup_mapping_dim=0, workgroup_mapping_value=8)
-    sharing = "workgroup_cluster_size_y" if in_shared == "a" else "workgroup_cluster_size_x"
+def _arrangements(columns: int, widens: bool) -> list[tuple[int, int, int]]:
+    """Warpgroups along the rows, the instructions that each repeats along them, and warpgroups along k."""
+    found = [(2, 1, 1), (1, 1, 1)] + [(2, 2, 1)] * (columns == 128 and not widens)
+    if columns <= _NARROW:
+        found += [(1, 1, 2)] + [(1, 1, 4), (2, 1, 2), (3, 1, 1), (4, 1, 1)] * widens
+    return found
+
+
+def _pipelined(job: Job, instruction: MatrixInstruction, tile: Parameters, in_shared: str) -> Iterator[Parameters]:
+    least = 4 * instruction.shape[2] * tile.number("workgroup_size_z")
+    many = tile.threads > 256  # then each has registers for a shorter step only
+    depths = (x for x in (512, 256, 128) if least <= x <= (128 if many else 256) * tile.number("workgroup_size_z"))
+    depth = next((x for x in depths if stage_bytes(job, tile.completed(mac_k=x), in_shared) <= _STAGE_BYTES), least)
+    # Groups of rows share no weights, so bands of them would only scatter the tiles that are empty.
+    tile = tile.completed(mac_k=depth, workgroup_mapping_dim=0, workgroup_mapping_value=1 if job.groups else 8)
     clusters = [tile]
-    if (
-        not (tile.workgroup_cluster_size_x or tile.workgroup_cluster_size_y)
-        and tile.number("mac_m") * tile.number("mac_n") >= 128 * 128
-    ):
-        clusters.append(tile.completed(**{sharing: 2}))
+    is_large = tile.number("mac_m") * tile.number("mac_n") >= 128 * 128
+    if is_large and not (tile.workgroup_cluster_size_x or tile.workgroup_cluster_size_y):
+        clusters.append(tile.completed(**{f"workgroup_cluster_size_{'y' if in_shared == 'a' else 'x'}": 2}))
     for clustered in clusters:
         yield from with_splits(clustered, persistent=True)

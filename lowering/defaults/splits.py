@@ -19,4 +19,4 @@ def with_splits(parameters: Parameters, persistent: bool) -> Iterator[Parameters
     ):
         yield from (parameters.completed(split_k=splits) for splits in (2, 4, 8))
         if not parameters.batch_invariant:
-            yield parameters.completed(stream_k="two_tile")
+            yield from (parameters.completed(stream_k=mode) for mode in ("two_tile", "last_wave"))

@@ -56,7 +56,8 @@ class Emitter:
             with code.scope():
                 self.registers = {}
                 machine.enter(part.kernel)
-                machine.follow_predecessor()
+                if not control.find(part.kernel.body, control.Follow):
+                    machine.follow_predecessor()
                 self.body(part.kernel.body)
                 machine.leave()
             code.jump(done)
@@ -174,7 +175,10 @@ class Emitter:
             parts = self.get(node.source, [element + part for part in node.parts])
             codes = (code_of(code, part, dtype.bits) for part in parts)
             values.append(machine.numbers.any_set(parts, dtype) if node.op == "any" else reduce(merged, codes))
-        for partner in node.partners:
+        partners, lane_bits = node.partners, machine.target.wave_size.bit_length() - 1
+        if node.op != "add" and machine.finds_maximum and partners[:lane_bits] == tuple(2**i for i in range(lane_bits)):
+            values, partners = list(map(machine.wave_maximum, values)), partners[lane_bits:]
+        for partner in partners:
             if partner < machine.target.wave_size:
                 values = [merged(value, machine.from_partner(value, partner)) for value in values]
             else:
@@ -344,6 +348,7 @@ _RULES: dict[type[Node], Callable[[Emitter, Any], None]] = {
     control.Role: Emitter.role,
     control.Barrier: lambda emitter, node: emitter.machine.barrier(node),
     control.AnyAbove: Emitter.any_above,
+    control.Follow: lambda emitter, _: emitter.machine.follow_predecessor(),
     control.KeepOrder: lambda emitter, _: emitter.machine.keep_order(),
     **dict.fromkeys(control.Token.__subclasses__(), lambda emitter, node: emitter.machine.token(node)),
 }

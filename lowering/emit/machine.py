@@ -24,6 +24,7 @@ class Machine:
 
     numbers_class = Numbers
     device_scope = ""  # LLVM's name for all threads of the GPU
+    finds_maximum = False  # across a wave, in one instruction
     carries_vectors = False  # a loop keeps what one node wrote in one vector, rather than word by word
 
     def __init__(self, kernels: Sequence[KernelGraph]) -> None:
@@ -151,6 +152,10 @@ class Machine:
 
     def any_above(self, codes: Sequence[Piece], limit: int) -> Value:
         """For targets with shortcuts: whether any lane of the wave holds a byte above `limit`."""
+        raise NotImplementedError
+
+    def wave_maximum(self, value: Value) -> Value:
+        """Where `finds_maximum`: the largest unsigned i32 of all lanes."""
         raise NotImplementedError
 
     def from_partner(self, value: Value, partner: int) -> Value:

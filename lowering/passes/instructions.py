@@ -98,6 +98,8 @@ def _elementwise_fragment(kernel: KernelGraph) -> Fragment:
     stores = orders_of(kernel, [copy for copy in copies if copy.views[0] is copy.destination])
     stored = max(stores, key=lambda order: count(order[0]) * order[1].bits)
     large = [order for order in orders if len(order[0]) == len(tile)]
+    if kernel.k_loop:  # each further line that a thread holds is a further reduction across threads
+        return copy_fragment(orders, tile, kernel.threads, lanes, held, reduced, widest=4)
     if stored not in large:
         return copy_fragment(orders, tile, kernel.threads, lanes, held, reduced)
     # Scattered stores cost more than scattered loads, which the cache gathers. If both cannot be whole, follow the

@@ -13,6 +13,7 @@ from roller.lowering.control import (
     Body,
     Commit,
     Copy,
+    Follow,
     If,
     Let,
     Loop,
@@ -30,6 +31,7 @@ from roller.lowering.control import (
 )
 from roller.lowering.fragments import count
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.passes.head_start import head_start
 from roller.lowering.passes.pipeline_lockstep import in_lockstep, stage_range
 from roller.lowering.passes.ring import at_step, fills
 from roller.lowering.shared import Shared, places
@@ -112,8 +114,9 @@ def _with_roles(kernel: KernelGraph, stages: int, buffers: list[Shared]) -> Kern
         read = at_step(feeding(loop.body, fills)[1], step, ring)
         return (replace(loop, body=(Await(ring, step), *read, Release(ring, step), Let(step, step + 1))),)
 
-    producer = _pruned(kernel.with_k_loop(producing).body, keeps_stores=False)
-    consumer = _pruned(kernel.with_k_loop(consuming).body, keeps_stores=True)
+    producer = (Follow(), *_pruned(kernel.with_k_loop(producing).body, keeps_stores=False))
+    producer = (*_pruned(head_start(kernel, boxes), keeps_stores=False), *producer) if only_boxes else producer
+    consumer = (Follow(), *_pruned(kernel.with_k_loop(consuming).body, keeps_stores=True))
     spare, working = _register_shares(kernel, only_boxes)
     roles = (
         Role("consumer", 0, waves, working, consumer),
@@ -132,7 +135,9 @@ def _register_shares(kernel: KernelGraph, only_boxes: bool) -> tuple[int, int]:
     threads = producers + kernel.threads
     even = target.registers // kernel.parameters.number("workgroups_per_cu") // threads // 8 * 8
     sums = count(kernel.fragments[OUTPUT].registers) * len(kernel.job.products)
-    spare = 24 if only_boxes else 88
+    converts = any(copy.views[0].is_shared and copy.writes for copy in find(kernel.body, Copy))
+    is_tight = even < 168 or (converts and kernel.job.products[0].a.dtype.bits == 8)  # partial sums and two operands
+    spare = 88 if not only_boxes else 24 if is_tight else 40
     working = min((even * threads - spare * producers) // kernel.threads, target.max_registers) // 8 * 8
     return (spare, working) if 2 * sums + 48 > even and working > even else (0, 0)
 
@@ -142,7 +147,7 @@ def _pruned(body: Body, keeps_stores: bool) -> Body:
 
     def has_effect(node: Node) -> bool:
         in_ring = isinstance(node, Token) or (
-            isinstance(node, Copy) and fills(node) and node.views[-1].step is not None
+            isinstance(node, Copy) and fills(node) and (node.is_asynchronous or node.views[-1].step is not None)
         )
         return in_ring or isinstance(node, Let) or (keeps_stores and not node.writes)
 

@@ -20,6 +20,11 @@ def splits_k(parameters: Parameters) -> bool:
     return parameters.number("split_k") > 1 or parameters.stream_k not in (None, "none")
 
 
+def most_sharers(parameters: Parameters) -> int:
+    """Of a tile of the last wave. One workgroup reads all their sums, which takes longer the larger they are."""
+    return 4 if parameters.number("mac_m") * parameters.number("mac_n") > 64 * 128 else 8
+
+
 def share_k(
     kernel: KernelGraph, patches: Index, resident: Index, on_patch: Callable[[Body], Body]
 ) -> tuple[Index, Body]:
@@ -33,8 +38,10 @@ def share_k(
         teams, streamed, steps = patches * splits, patches, share * splits
     else:
         teams = resident
-        streamed = patches if parameters.stream_k == "standard" else minimum(patches, patches % teams + teams)
-        share = maximum(ceil_div(streamed * steps, teams), 1)
+        modes = {"standard": patches, "last_wave": patches % teams}
+        streamed = modes.get(str(parameters.stream_k), minimum(patches, patches % teams + teams))
+        least = ceil_div(steps, most_sharers(parameters)) if parameters.stream_k == "last_wave" else 1
+        share = maximum(ceil_div(streamed * steps, teams), least)
     team, patch = kernel.declare("team", highest(teams)), kernel.variables["patch"]
     begin, end = (kernel.declare(name, highest(loop.stop) + 1) for name in ("k.begin", "k.end"))
     first, sharers = kernel.declare("first_sharer", highest(teams)), kernel.declare("sharers", highest(teams) + 1)
@@ -57,7 +64,7 @@ def share_k(
         return teams, (*streaming, *on_patch(work))
     item, shared_items = kernel.declare("item", 2**31), kernel.declare("shared_items", 2**30)
     whole_items = (patches - streamed) // teams
-    whole_first = parameters.stream_k == "two_tile_dp_first"
+    whole_first = parameters.stream_k in ("two_tile_dp_first", "last_wave")
     streaming = (
         Let(patch, team * share // steps + item - (whole_items if whole_first else 0)),
         Let(begin, maximum(team * share - patch * steps, 0)),

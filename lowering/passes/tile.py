@@ -33,7 +33,7 @@ def _loop_over_k(kernel: KernelGraph) -> KernelGraph:
         match node:
             case Multiply():
                 starts.append(Compute(node.result, "zero"))
-                inside.append(node)
+                inside.append(replace(node, overwrites=False))
                 if kernel.parameters.number("workgroup_size_z") > 1:
                     outside.append(Combine(node.result, "add", node.result, "k", kernel.tile("k")))
             case Combine(block=0):

@@ -32,8 +32,15 @@ class _Translator:
         return value if isinstance(value, values.Constant | values.Argument) else self.register(value, frame)
 
     def register(self, value: Value, frame: str) -> Register:
-        if (value, frame) not in self.registers:
-            self.nodes.append(self.node(value, frame))
+        waiting = [value]  # not by recursion: one operation may be a chain of twenty primitives
+        while waiting:
+            last = waiting[-1]
+            own = last.inputs if isinstance(last, values.Apply) else ()
+            computed = (x for x in own if not isinstance(x, values.Constant | values.Argument))
+            if first := next((x for x in computed if (x, frame) not in self.registers), None):
+                waiting.append(first)
+            elif (waiting.pop(), frame) not in self.registers:
+                self.nodes.append(self.node(last, frame))
         return self.registers[value, frame]
 
     def node(self, value: Value, frame: str) -> Node:
@@ -59,7 +66,7 @@ class _Translator:
             case values.Product():
                 roles = {role: x for role in ("a", "b", "scale_a", "scale_b") if (x := getattr(value, role))}
                 registers = {role: self.register(x, role) for role, x in roles.items()}
-                return Multiply(result("sum"), **registers)  # type: ignore[arg-type]
+                return Multiply(result("sum"), **registers, overwrites=True)  # type: ignore[arg-type]
         assert isinstance(value, values.Constant | values.Argument)
         return Compute(result("constant"), "convert", (value,))
 

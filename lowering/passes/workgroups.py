@@ -1,13 +1,16 @@
 """Gives tiles to workgroups: their order, clusters, persistent loops and groups of rows."""
 
 from dataclasses import replace
+from itertools import pairwise
 
-from roller.lowering.control import Body, If, Let, Loop
+from roller.lowering.control import Body, If, Let, Loop, Node
 from roller.lowering.kernel_graph import WORKGROUP, KernelGraph
 from roller.lowering.passes.stream_k import share_k, splits_k
 from roller.lowering.symbols import UNITS
-from roller.ops.expr import Expr, Index, ceil_div, highest, lookup, maximum, minimum, var
+from roller.ops.expr import Index, ceil_div, highest, lookup, maximum, minimum, var
 from roller.ops.transforms import Formula, Split
+
+_GROUPS_AT_ONCE = 8  # whose offsets are loaded together
 
 
 def map_workgroups(kernel: KernelGraph) -> KernelGraph:
@@ -79,18 +82,14 @@ def _within_group(kernel: KernelGraph, body: Body) -> Body:
     assert kernel.job.groups
     (offsets, groups), rows = kernel.job.groups, kernel.job.size("m")
     slot, batch, start, end, tile = (kernel.variables[n] for n in ("m.slot", "b", "m.start", "m.end", "m.tile"))
-    group, seen = kernel.declare("group", groups), kernel.declare("tiles_before", 2**30)
-    first, last = (kernel.declare(f"group.{name}", highest(rows) + 1) for name in ("first", "last"))
-
-    def offset(position: Expr | Index) -> Index:
-        return minimum(lookup(offsets, position), rows)
-
-    found = (Let(batch, group), Let(start, first), Let(end, last), Let(tile, slot - seen))
-    search = (
-        Let(first, offset(group)),
-        Let(last, offset(group + 1)),
-        If((seen, slot + 1), found),
-        Let(seen, seen + ceil_div(maximum(last - first, 0), kernel.tile("m"))),
-    )
+    run, seen = kernel.declare("groups.run", groups), kernel.declare("tiles_before", 2**30)
+    edges = [kernel.declare(f"groups.edge{i}", highest(rows) + 1) for i in range(_GROUPS_AT_ONCE + 1)]
+    first = run * _GROUPS_AT_ONCE
+    search: list[Node] = [
+        Let(x, minimum(lookup(offsets, minimum(first + i, groups)), rows)) for i, x in enumerate(edges)
+    ]
+    for i, (low, high) in enumerate(pairwise(edges)):
+        found = (Let(batch, first + i), Let(start, low), Let(end, high), Let(tile, slot - seen))
+        search += [If((seen, slot + 1), found), Let(seen, seen + ceil_div(maximum(high - low, 0), kernel.tile("m")))]
     unset = tuple(Let(variable, 0) for variable in (seen, start, end, tile))
-    return (*unset, Loop(group, 0, groups, search), If((slot, seen), body))
+    return (*unset, Loop(run, 0, ceil_div(groups, _GROUPS_AT_ONCE), tuple(search)), If((slot, seen), body))

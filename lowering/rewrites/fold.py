@@ -139,6 +139,15 @@ def survey_read_by(maker: Job, surveys: Iterable[Job]) -> Job | None:
     return next((survey for survey in surveys if survey.writes[0].place.memory in read_from), None)
 
 
+def keeps_lines_together(maker: Job) -> bool:
+    """Whether a tile of few, whole lines reads the operand in long runs."""
+    data = next(x for x in reads_of(maker.writes[0].value) if x.dtype is FP4)
+    return (
+        data.place.given({"b": 0, "m": 0, "n": 4 * BLOCK}).address
+        == data.place.given(dict.fromkeys("bmn", 0)).address + 4 * BLOCK
+    )
+
+
 def with_own_survey(maker: Job, survey: Job, line: int) -> Job:
     """A job that folds an operand and surveys it too, which it can if a tile `line` long holds whole lines."""
     by_type = {x.dtype: x for x in reads_of(maker.writes[0].value)}
