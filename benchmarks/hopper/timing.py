@@ -7,6 +7,7 @@ import torch
 
 ROTATED_BYTES = 200_000_000
 REPLAYS = 9
+WARM_UP_SECONDS = 0.002
 ROUNDS = 3  # through all copies, in one replay
 
 
@@ -22,6 +23,10 @@ def microseconds(calls):
     with torch.cuda.graph(graph):
         for call in calls * ROUNDS:
             call()
+    warm_until = time.perf_counter() + WARM_UP_SECONDS
+    while time.perf_counter() < warm_until:  # clocks take a moment to rise
+        graph.replay()
+        torch.cuda.synchronize()
     samples = []
     for _ in range(REPLAYS):
         before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -76,7 +76,7 @@ def _step_clocks(problem: Problem, instruction: MatrixInstruction, parameters: P
     """For one tile along k, of the compute unit that runs it."""
     job, number = problem.job, parameters.number
     mac_m, mac_n, mac_k = (number(f"mac_{axis}") for axis in "mnk")
-    columns = ("a" if parameters.swap_operands else "b") if instruction.reads_shared else ""
+    columns = ("a" if parameters.swap_operands else "b") if instruction.has_producers else ""
     converted_first = "ab" if parameters.rewrite_operands == "all" else columns
     a_bytes, b_bytes = (own[side in converted_first] for side, own in zip("ab", operand_bytes(job), strict=True))
     resident = parameters.threads // problem.target.wave_size * number("workgroups_per_cu")
@@ -88,13 +88,17 @@ def _step_clocks(problem: Problem, instruction: MatrixInstruction, parameters: P
         "workgroup_cluster_size_x"
     )
     fetching = fetched / _CACHE_BYTES_PER_CLOCK
+    if instruction.has_producers and not instruction.reads_shared:  # bound by the issue of instructions
+        return (
+            mac_k * (max((widening * 0.85 + busy * 0.3) * (1.1 if resident <= 8 else 1), 0.8 * fetching)) + 4 * resident
+        )
     if instruction.reads_shared:
         if instruction.promote_every:  # the unit idles while sums move to fp32, unless another group can run
             groups_per_step = mac_m * mac_n * len(job.products) / instruction.shape[0] / instruction.shape[1]
             busy *= 2 if resident <= 4 else 1 + 0.5 / groups_per_step
         busy = max(busy, busy * (instruction.shape[1] + 64 * (not widened)) / (2 * instruction.shape[1]))  # its reads
-        working = busy * 1.1 + widening if resident <= 4 else hypot(busy, widening * (1.45 if resident <= 8 else 1.35))
-        return mac_k * (max(working, 0.8 * fetching) + 0.03 * fetching) + 20
+        working = busy * 1.1 + widening if resident <= 4 else hypot(busy, widening * (1.35 if resident <= 8 else 1.25))
+        return mac_k * (max(working, 0.8 * fetching) + 0.03 * fetching) + 20 + 10 * resident * bool(widened)
     slowest = max(busy, widening, fetching)
     return mac_k * (slowest + 0.1 * (busy + widening + fetching - slowest)) + 20
 
@@ -112,6 +116,8 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
     stored_bytes = mac_m * mac_n * sum(write.value.dtype.bits for write in job.writes if write.place.axes) / 8
     sum_bytes = mac_m * mac_n * 4 * len(job.products) * number("workgroup_size_z")
     finishing = _TILE_CLOCKS * (1.5 if number("workgroup_size_z") > 1 else 1) + stored_bytes / _STORE_BYTES_PER_CLOCK
+    if instruction.has_producers:  # its pipeline runs dry between tiles
+        finishing += _TILE_CLOCKS * (3 if job.groups else 1)
     (a_stored, _), (b_stored, _) = operand_bytes(job)
     traffic = problem.batch * problem.k * (problem.m * a_stored + filled_groups * problem.n * b_stored)
 
@@ -121,7 +127,10 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
     if parameters.stream_k in (None, "none"):
         splits = number("split_k")
         working, tail = min(tiles * splits, units), finishing + gathering(splits)
-        total = ceil(tiles * splits / units) * (ceil(steps / splits) * step + tail)
+        rounds = ceil(tiles * splits / units)
+        # Workgroups that share a compute unit cover one another's pauses, and pair up even when there are few.
+        pairs = instruction.has_producers and number("workgroups_per_cu") > 1
+        total = max(rounds, 2 * pairs) * ceil(steps / splits) * step + tail * (1 + (rounds - 1) * (0.3 if pairs else 1))
     else:
         is_last_wave = parameters.stream_k == "last_wave"
         streamed = (
@@ -135,6 +144,7 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
         straddles = bool(steps % share)  # then a workgroup has sums for two tiles
         working, tail = min(tiles * steps / share, units), finishing + gathering(ceil(steps / share) + straddles)
         total = (tiles - streamed) / units * (steps * step + finishing) + share * step + tail + straddles * gathering(2)
+        total *= (1.03 if is_last_wave else 1.1) + 0.2 * (number("workgroups_per_cu") > 1)
         if traffic > _CACHE_BYTES:  # workgroups that read the same operands no longer do so at the same time
             traffic = max(
                 traffic, streamed * problem.k * (mac_m * a_stored * (problem.m > mac_m) + mac_n * b_stored) / 2

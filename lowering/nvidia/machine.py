@@ -25,6 +25,7 @@ _CONSTRAINTS = {I32: "r", I64: "l", FLOAT: "f", "i16": "h", "i1": "b"}
 class NvidiaMachine(Machine):
     numbers_class = NvidiaNumbers
     device_scope = "device"
+    finds_maximum = True
 
     def module(self, symbol: str) -> str:
         by_value = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
@@ -69,6 +70,9 @@ class NvidiaMachine(Machine):
         excess = (code.op("add", self.numbers.spaced(piece), (255 - limit) * 0x10001) for piece in codes)
         carries = code.op("and", reduce(lambda a, b: code.op("or", a, b), dict.fromkeys(excess)), 0x1000100)
         return code.call("i1", "llvm.nvvm.vote.any.sync", integer(-1), code.compare("ne", carries, 0), pure=False)
+
+    def wave_maximum(self, value: Value) -> Value:
+        return self.code.call(I32, "llvm.nvvm.redux.sync.umax", value, integer(-1), pure=False)
 
     def _shuffle(self, mode: str, value: Value, lane: int) -> Value:
         function = f"llvm.nvvm.shfl.sync.{mode}.i32"
@@ -151,6 +155,9 @@ class NvidiaMachine(Machine):
         arguments = [self._address_of(tile), self.argument(box.tensor_map, "ptr"), *coordinates]
         place = f"[$1, {{{', '.join(f'${2 + i}' for i in range(len(coordinates)))}}}]"
         name = f"cp.async.bulk.tensor.{len(coordinates)}d"
+        if box.only_hints:
+            self.ptx(f"{name.replace('bulk', 'bulk.prefetch')}.L2.global {place};", *arguments)
+            return
         if not loads:
             self.ptx(f"{name}.global.shared::cta.bulk_group {place}, [$0]; cp.async.bulk.commit_group;", *arguments)
             return
@@ -167,6 +174,10 @@ class NvidiaMachine(Machine):
 
     def exchange(self, copy: Copy, words: Sequence[Value]) -> list[Value]:
         assert isinstance(copy.instruction, LaneExchange)
+        if not copy.instruction.stores:
+            return self.ptx(
+                f"{copy.instruction.name} {_braces(0, 4)}, [$4];", self._address_of(copy.views[0]), results=[I32] * 4
+            )
         self.ptx(f"{copy.instruction.name} [$0], {_braces(1, len(words))};", self._address_of(copy.views[0]), *words)
         return []
 
@@ -195,7 +206,14 @@ class NvidiaMachine(Machine):
 
     def multiply(self, multiply: Multiply, operands: Operands) -> list[Piece]:
         code, instruction = self.code, multiply.instruction
-        assert instruction and isinstance(multiply.b, View)
+        assert instruction
+        if not isinstance(multiply.b, View):
+            words = [word for role in "ab" for word in pack(code, operands[role], 16)]
+            sums = [float_of(code, piece) for piece in operands["result"]]
+            text = f"{instruction.name} {_braces(0, 4)}, {_braces(4, 4)}, {_braces(8, 2)}, {_braces(10, 4)};"
+            return list(
+                map(Piece, code.asm([FLOAT] * 4, text, ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4), *words, *sums))
+            )
         length = instruction.shape[1] // 2
         b, b_across = self._descriptor(multiply.b)
         if isinstance(multiply.a, View):

@@ -6,7 +6,7 @@ from roller.lowering.control import Copy, Node, Register, View, find, rewrite
 from roller.lowering.copies import PerLane
 from roller.lowering.fragments import REPLICA, count, digits, leading, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
-from roller.lowering.memory_order import memory_order
+from roller.lowering.memory_order import SECTOR_BYTES, memory_order, run_bytes
 from roller.lowering.passes.paths import is_flat
 from roller.lowering.passes.results_lockstep import by_lines
 from roller.lowering.passes.staging import box_copy, match_box, shared_view
@@ -30,6 +30,8 @@ def stage_results(kernel: KernelGraph) -> KernelGraph:
         if kernel.producer_waves:
             has_piece = any(len(nodes) > 1 for nodes in new.values())
             staged = not has_piece and (path is None or "ViaLDS" in path) and _by_boxes(kernel, store)
+            if not (staged or has_piece) and ("ViaLDS" in path if path else _is_scattered(kernel, store)):
+                staged = by_lines(kernel, plain)
         else:
             staged = "ViaLDS" in str(path) and by_lines(kernel, plain)
         new[id(store)] = staged or [plain]
@@ -39,6 +41,14 @@ def stage_results(kernel: KernelGraph) -> KernelGraph:
         parameters = kernel.parameters.completed(store_path=path or "VGPRToGlobalMemoryWithBuffer")
         kernel.job = replace(kernel.job, parameters=parameters)
     return replace(kernel, body=rewrite(kernel.body, lambda node: new.get(id(node))))
+
+
+def _is_scattered(kernel: KernelGraph, store: Copy) -> bool:
+    """Whether a large tile would leave in pieces smaller than memory moves."""
+    (view,) = store.views
+    assert view.memory
+    run = run_bytes(kernel.fragments[OUTPUT], memory_order(kernel, view), view.memory.dtype, kernel.target.wave_size)
+    return run < SECTOR_BYTES and kernel.tile("m") * kernel.tile("n") >= 128 * 96 and view.memory.dtype.bits == 16
 
 
 def _by_boxes(kernel: KernelGraph, store: Copy) -> list[Node] | None:

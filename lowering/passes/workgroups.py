@@ -92,4 +92,8 @@ def _within_group(kernel: KernelGraph, body: Body) -> Body:
         found = (Let(batch, first + i), Let(start, low), Let(end, high), Let(tile, slot - seen))
         search += [If((seen, slot + 1), found), Let(seen, seen + ceil_div(maximum(high - low, 0), kernel.tile("m")))]
     unset = tuple(Let(variable, 0) for variable in (seen, start, end, tile))
-    return (*unset, Loop(run, 0, ceil_div(groups, _GROUPS_AT_ONCE), tuple(search)), If((slot, seen), body))
+    return (
+        *unset,
+        Loop(run, 0, ceil_div(groups, _GROUPS_AT_ONCE), (If((seen, slot + 1), tuple(search)),)),
+        If((slot, seen), body),
+    )

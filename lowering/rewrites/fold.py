@@ -31,6 +31,7 @@ from roller.lowering.job import (
 )
 from roller.lowering.matching import Side, constant_in_blocks, sides
 from roller.lowering.memory_order import order_of
+from roller.lowering.parameters import Parameters
 from roller.lowering.rewrites.operands import lines_axis, over_lines
 from roller.lowering.rewrites.widen import allowed
 from roller.lowering.target import MatrixInstruction, Target
@@ -155,7 +156,7 @@ def with_own_survey(maker: Job, survey: Job, line: int) -> Job:
     maker = maker.rewritten(lambda value: top if value == by_type[UINT8] else value)
     tops, flag = survey.writes
     writes = (*maker.writes, replace(tops, value=top), replace(flag, when=too_wide))
-    return replace(maker, writes=writes, workspaces=maker.workspaces + survey.workspaces)
+    return replace(maker, parameters=Parameters(), writes=writes, workspaces=maker.workspaces + survey.workspaces)
 
 
 def matching_layout(in_registers: Value, instruction: MatrixInstruction) -> tuple[Layout, int]:

@@ -17,7 +17,7 @@ def emulation(target, order):
     return {"emulate": order} if target.startswith("gfx") else {}
 
 
-@pytest.mark.parametrize("mode", ["standard", "two_tile", "two_tile_dp_first"])
+@pytest.mark.parametrize("mode", ["standard", "two_tile", "two_tile_dp_first", "last_wave"])
 @pytest.mark.parametrize(("workgroups", "order"), [(4, "shuffled"), (13, "serial")])
 def test_stream_k(target, mode, workgroups, order):
     options = {"stream_k": mode, "num_wgs": workgroups, **SMALL, **emulation(target, order)}
@@ -76,3 +76,14 @@ def test_a_row_does_not_depend_on_its_batch(target):
         d = roller.matmul(batch, b, None, scales, target=target, batch_invariant=True)
         found |= {d[0].tobytes(), d[-1].tobytes()}
     assert len(found) == 1
+
+
+@pytest.mark.targets("sm_90a")
+@pytest.mark.parametrize(("a", "b"), [("bf16", "bf16"), ("bf16", "mxfp4"), ("mxfp8", "mxfp8"), ("fp16", "fp8")])
+@pytest.mark.parametrize("instruction", [{"wave_m": 8, "wave_n": 16}, {"wave_m": 16, "wave_n": 64}])
+def test_few_rows_by_warps_and_by_warpgroups(target, a, b, instruction):
+    check(gemm(a, b, out="bf16"), target, sizes=(13, 200, 1184), **instruction)
+
+
+def test_thin_tiles_of_folded_operands(target):
+    check(gemm("mxfp4"), target, sizes=(70, 72, 4160), mac_m=64)
