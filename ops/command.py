@@ -243,6 +243,11 @@ class Command:
         return sorted(needed)
 
     @property
+    def depth(self) -> int:
+        """The operations on its longest path."""
+        return max(self._depths, default=0)
+
+    @property
     def graph(self) -> nx.DiGraph[int]:
         """A fresh networkx graph: nodes are tags with `op` and `dtype`; edges follow the data, with `roles`."""
         import networkx as nx

@@ -147,6 +147,15 @@ class Dimensions:
         self._vectors.add(self.cmd.source(tag))
         return length
 
+    def _groups(self, offsets: int) -> _Axis:
+        """The axis that counts the groups between these offsets."""
+        length = self._vector(offsets).root
+        if length.size is not None:
+            return _Axis(length.size - 1)
+        if not length.parent:
+            length.join(_Axis().derive(lambda count: count + 1, "+1"))
+        return length.root.parent or _Axis()
+
     def _axes_of(self, tag: int, op: ops.Operation) -> tuple[_Axis, ...]:
         axes = self.axes
         match op:
@@ -163,10 +172,7 @@ class Dimensions:
                 k.join(k_b)
                 if op.groups is None:
                     return (*_broadcast([tuple(batch_a), tuple(batch_b)]), m, n)
-                offsets = self._vector(op.groups)
-                if offsets.root.parent:  # an earlier product has these groups
-                    offsets.root.parent.join(batch_b[0])
-                offsets.join(batch_b[0].derive(lambda count: count + 1, "+1"))
+                self._groups(op.groups).join(batch_b[0])
                 return m, n
             case ops.Store():
                 if op.rows is not None:
@@ -192,7 +198,7 @@ class Dimensions:
             return _broadcast(operands)
         for axes in operands:
             if len(axes) == 3:
-                _broadcast([axes[:1], (self.axes[groups][1].root.parent or _Axis(),)])
+                _broadcast([axes[:1], (self._groups(groups),)])
                 axes[1].join(_Axis(1))
         return _broadcast([axes[-2:] for axes in operands])
 
