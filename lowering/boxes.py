@@ -137,8 +137,8 @@ class BoxCopy(CopyInstruction):
         if known_factor(extents[0] * dtype.bits) % element_bits:
             return None
         box = [side.box for side in sides]
-        for values in (extents, coordinates, box):
-            values[0] = values[0] * dtype.bits // element_bits  # type: ignore[index]
+        extents[0], coordinates[0] = (x * dtype.bits // element_bits for x in (extents[0], coordinates[0]))
+        box[0] = box[0] * dtype.bits // element_bits
         tensor_map = TensorMap(
             memory.name,
             element_bits // 8,

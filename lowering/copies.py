@@ -181,8 +181,8 @@ class LaneExchange(CopyInstruction):
             along, start = partition(evaluate(view.offset, {"lane": lane, **values}), ["position"])
             if rejoined(along) == position and known_factor(start) % self.run == 0:
                 moved = View(view.memory, view.dimension, offset=start, step=view.step)
-                ends = (register, moved) if self.stores else (moved, register)
-                return Copy(*ends, copy.frame, instruction=self), chosen
+                ends: dict[str, Any] = {"destination" if self.stores else "source": moved}
+                return replace(copy, instruction=self, **ends), chosen
         return None
 
 

@@ -80,7 +80,7 @@ class Cutter:
         # A variant that knew what divides M would hold for few calls, so it is told only where accesses run along M.
         job = Fusion(self, outputs, row_granule=1).job()
         if _runs_along_m(job):
-            job = Fusion(self, outputs, row_granule=32).job()
+            job = Fusion(self, outputs, row_granule=128).job()
         self.jobs.append(replace(job, name=f"{job.name}{len(self.jobs)}", workspaces=workspaces))
         for output in outputs:
             if output.rows is None and output.memory.dtype is self.command.dtype(output.value):

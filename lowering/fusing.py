@@ -194,7 +194,7 @@ class Fusion:
 
     def _of_scale(self, op: ops.BlockScale, at: At) -> At:
         rows, cols = op.block or (1, 1)
-        return At(at.batch if self.shape(op.scale).batch > 1 else 0, at.row // rows, at.col // cols)
+        return At(at.batch if self.shape(op.scale).batch != 1 else 0, at.row // rows, at.col // cols)
 
     def _join_groups(self, tag: int, at: At) -> bool:
         """Makes this job's tiles follow a tag's groups of rows, unless they cannot."""
@@ -246,7 +246,7 @@ class Fusion:
 
     def _quantized(self, tag: int, op: ops.BlockQuantize) -> tuple[Value, Value]:
         axis = "m" if op.block[0] > 1 else "n"
-        x = Term(self.value(op.source, At(B if "b" in self.sizes and self.shape(tag).batch > 1 else 0, M, N)))
+        x = Term(self.value(op.source, At(B if "b" in self.sizes and self.shape(tag).batch != 1 else 0, M, N)))
         if known_factor(self.sizes[axis]) % max(
             op.block
         ):  # what lies past the end must not count towards the last scale
@@ -265,7 +265,7 @@ class Fusion:
         depth = self.symbols.make("cols", op.a, _GRANULES["k"])
         if self.symbols.value(self.sizes.setdefault("k", depth)) != self.symbols.value(depth):
             return None
-        first, second = (at.batch if self.shape(operand).batch > 1 else 0 for operand in (op.a, op.b))
+        first, second = (at.batch if self.shape(operand).batch != 1 else 0 for operand in (op.a, op.b))
         second = B if op.groups is not None else second
         a, b = self._factor(op.a, At(first, at.row, K), False), self._factor(op.b, At(second, K, at.col), True)
         product = Product(FP32, a.data, b.data, a.scale, b.scale, None if a.uniform + b.uniform else op.acc)

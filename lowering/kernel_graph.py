@@ -35,7 +35,11 @@ class KernelGraph:
 
     def edited(self, **changes: Any) -> "KernelGraph":
         """A copy that a pass may change."""
-        own = {"coordinates": self.coordinates.copy(), "variables": {**self.variables}, "fragments": {**self.fragments}}
+        own: dict[str, Any] = {
+            "coordinates": self.coordinates.copy(),
+            "variables": {**self.variables},
+            "fragments": {**self.fragments},
+        }
         return replace(self, **own | changes)
 
     @property

@@ -1,5 +1,6 @@
 """Which matrix instructions hold a product's operands exactly."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -59,6 +60,11 @@ def holds_widened(instruction: MatrixInstruction, dtype: DataType, side: Side) -
     return largest <= dtype.largest and least >= dtype.min_exponent - dtype.mantissa_bits and keeps_specials
 
 
+def takes_both(instruction: MatrixInstruction, own: Sequence[Side]) -> bool:
+    """Whether it has the types and scales of the operands that give its rows and its columns."""
+    return instruction.types == tuple(x.data.dtype for x in own) and all(takes_scales(instruction, x) for x in own)
+
+
 def shape_in(instruction: MatrixInstruction, swapped: bool) -> tuple[int, int, int]:
     """The instruction's extents along m, n and k."""
     rows, cols, depth = instruction.shape
@@ -72,9 +78,8 @@ def instruction_of(job: Job, target: Target) -> MatrixInstruction:
     own = sides(product)[:: -1 if swapped else 1]
     for instruction in target.matrix:
         fits = shape_in(instruction, swapped) == (parameters.wave_m, parameters.wave_n, parameters.wave_k)
-        if fits and instruction.types == tuple(side.data.dtype for side in own):
-            if all(takes_scales(instruction, side) for side in own):
-                return instruction.summing_in(product.dtype)
+        if fits and takes_both(instruction, own):
+            return instruction
     raise RollerError(
         f"{target.name} has no matrix instruction for {product.a.dtype} x {product.b.dtype} with {parameters}"
     )

@@ -14,6 +14,7 @@ from roller.lowering.rewrites.fold import (
     when_too_wide,
     with_own_survey,
 )
+from roller.lowering.rewrites.interleave import interleave
 from roller.lowering.rewrites.relayout import relayout
 from roller.lowering.rewrites.widen import widen
 from roller.lowering.symbols import Symbols
@@ -36,7 +37,8 @@ def plan(jobs: list[Job], target: Target, symbols: Symbols) -> tuple[Stage, ...]
     stages: list[Stage] = []
     for job in jobs:
         if not job.products:  # where there are products, the parameters are theirs
-            stages.append(planner.side_by_side([replace(job, parameters=Parameters()) if has_products else job]))
+            job = replace(job, parameters=Parameters()) if has_products else job
+            stages.append(planner.side_by_side([interleave(job)]))
         elif can_fold(job, target) and planner.is_worth_folding(job):
             stages += planner.folded(job)
         else:
@@ -76,7 +78,8 @@ class _Planner:
         # The two share a launch, so the fallback takes the fast job's workgroup, and the tile that goes with it.
         inherited = {name: value for name, value in fast.parameters.given.items() if name not in _OF_ONE_UNIT}
         exact_makers, exact = self.product(replace(parts.exact, parameters=Parameters(**inherited, accumulate="fp32")))
-        first, second = list(parts.surveys), []
+        first: list[Job] = list(parts.surveys)
+        second: list[Job] = []
         for maker in fast_makers:
             survey = survey_read_by(maker, parts.surveys)
             line = 1 << (self.symbols.value(maker.size("n")) - 1).bit_length()

@@ -23,7 +23,7 @@ def quantized(x: Term, op: BlockQuantize, axis: str) -> tuple[Term, Term]:
         "ceil": _FRACTION,
         "rceil": _FRACTION - (float_bits(dtype.largest) & _FRACTION),
         "even": 1 << 22 - dtype.mantissa_bits,
-    }[op.mode]
+    }[op.mode or "floor"]
     code = (((largest.bits() + bump) >> 23) - dtype.max_exponent).at_least(0)
     inverse = is_finite.choose(power_of_two(254 - code), 0)
     return (x * inverse).to(dtype), is_finite.choose(code, 255).bits(E8M0)

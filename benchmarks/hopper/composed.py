@@ -95,5 +95,5 @@ def last_wave():
             times.append(microseconds(calls))
         tiles = shape[0] // 128 * (shape[1] // 256)
         print(
-            f"{tiles} tiles, {shape}: default {times[0]:.1f} us, a tile each {times[1]:.1f} us, {times[1] / times[0]:.2f}x"
+            f"{tiles} tiles, {shape}: default {times[0]:.1f} us, a tile each {times[1]:.1f}, {times[1] / times[0]:.2f}x"
         )

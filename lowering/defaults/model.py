@@ -142,7 +142,7 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
         )
         share = max(ceil(streamed * steps / units), ceil(steps / most_sharers(parameters)) if is_last_wave else 1)
         straddles = bool(steps % share)  # then a workgroup has sums for two tiles
-        working, tail = min(tiles * steps / share, units), finishing + gathering(ceil(steps / share) + straddles)
+        working, tail = min(ceil(tiles * steps / share), units), finishing + gathering(ceil(steps / share) + straddles)
         total = (tiles - streamed) / units * (steps * step + finishing) + share * step + tail + straddles * gathering(2)
         total *= (1.03 if is_last_wave else 1.1) + 0.2 * (number("workgroups_per_cu") > 1)
         if traffic > _CACHE_BYTES:  # workgroups that read the same operands no longer do so at the same time

@@ -9,7 +9,7 @@ from roller.lowering.defaults.model import Problem, clocks
 from roller.lowering.defaults.roles import role_candidates
 from roller.lowering.defaults.rules import objection
 from roller.lowering.job import Job
-from roller.lowering.matching import shape_in, sides, takes_scales
+from roller.lowering.matching import shape_in, sides, takes_both
 from roller.lowering.parameters import Parameters
 from roller.lowering.rewrites.widen import allowed
 from roller.lowering.symbols import UNITS, Symbols
@@ -55,7 +55,6 @@ def _instructions(job: Job, target: Target) -> Iterator[tuple[MatrixInstruction,
         own = sides(job.products[0])[:: -1 if swapped else 1]
         given = replace(asked, swap_operands=swapped)
         for instruction in target.matrix:
-            if instruction.types == tuple(side.data.dtype for side in own) and allowed(instruction, given):
-                if all(takes_scales(instruction, side) for side in own):
-                    m, n, k = shape_in(instruction, swapped)
-                    yield instruction, given.completed(wave_m=m, wave_n=n, wave_k=k)
+            if takes_both(instruction, own) and allowed(instruction, given):
+                m, n, k = shape_in(instruction, swapped)
+                yield instruction, given.completed(wave_m=m, wave_n=n, wave_k=k)

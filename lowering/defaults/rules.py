@@ -28,7 +28,9 @@ def objection(job: Job, target: Target, instruction: MatrixInstruction, paramete
     ).items():
         tile, wave = number(f"mac_{axis}"), number(f"wave_{axis}")
         if not waves.is_integer():
-            return f"the workgroup must hold whole waves of {target.wave_size}, and {instruction.threads} threads for each instruction"
+            return (
+                f"the workgroup must hold whole waves of {target.wave_size}, and whole groups of {instruction.threads}"
+            )
         if tile % (wave * waves):
             return f"mac_{axis} = {tile} must be a multiple of wave_{axis} = {wave} times its {waves:g} waves"
         repeats = int(tile // (wave * waves))
@@ -41,7 +43,8 @@ def objection(job: Job, target: Target, instruction: MatrixInstruction, paramete
     if sums + _SPARE_REGISTERS > registers:
         return f"each thread would hold {sums} sums in its {registers} registers; choose a smaller tile or more waves"
     if stage_bytes(job, parameters) * number("stages") * number("workgroups_per_cu") > target.shared_bytes:
-        return f"{number('stages')} stage(s) of {stage_bytes(job, parameters)} bytes do not fit {target.shared_bytes} of shared memory"
+        size = f"{number('stages')} stage(s) of {stage_bytes(job, parameters)} bytes"
+        return f"{size} do not fit {target.shared_bytes} of shared memory"
     for value in job.values:
         if isinstance(value, Reduce) and value.block and number(f"mac_{value.axis}") % value.block:
             return f"mac_{value.axis} must be a multiple of the output's blocks of {value.block}"
@@ -55,9 +58,9 @@ def _scheduling_objection(
     along_m, along_n = number("workgroup_cluster_size_x"), number("workgroup_cluster_size_y")
     if along_m * along_n > target.max_cluster:
         return f"a cluster has at most {target.max_cluster} workgroup(s)"
-    if along_m * along_n > 1 and target.producer_waves:
-        if not instruction.has_producers or min(along_m, along_n) > 1 or along_m * along_n & (along_m * along_n - 1):
-            return "a cluster runs along one axis, is a power of two, and needs the tensor cores"
+    is_line = min(along_m, along_n) == 1 and (along_m * along_n).bit_count() == 1
+    if along_m * along_n > 1 and target.producer_waves and not (instruction.has_producers and is_line):
+        return "a cluster runs along one axis, is a power of two, and needs the tensor cores"
     if job.groups and along_m > 1:
         return "a cluster cannot run along grouped rows"
     if parameters.workgroup_remap_xcc and target.chiplets == 1:

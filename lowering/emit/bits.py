@@ -1,6 +1,7 @@
 """Where elements lie in registers. Packed data stays packed until an instruction wants it otherwise."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 from roller.lowering.emit.builder import FLOAT, I32, Builder, Value, integer, vector_of
@@ -85,10 +86,8 @@ def pack(code: Builder, pieces: Sequence[Piece], bits: int) -> list[Value]:
         if [(piece.bit % 8, length) for piece, length, _ in parts] == [(0, 8)] * 4:
             words.append(_gathered_bytes(code, [piece for piece, _, _ in parts]))
             continue
-        word, *others = (_moved(code, piece, length, to, clean=len(parts) > 1) for piece, length, to in parts)
-        for other in others:
-            word = code.op("or", word, other)
-        words.append(word)
+        moved = (_moved(code, piece, length, to, clean=len(parts) > 1) for piece, length, to in parts)
+        words.append(reduce(partial(code.op, "or"), moved))
     return words
 
 

@@ -101,7 +101,7 @@ class Emitter:
         self.put(*use, pieces_of(values, use[0].dtype.bits, len(use[1])))
 
     def _changed(self, body: Body, among: Callable[[tuple[str, int]], bool]) -> list[Use]:
-        """Those elements that a body writes and that are `among` the wanted, in the runs that it first writes them in."""
+        """The elements that a body writes and that are `among` the wanted, in the runs that first write them."""
         seen: set[tuple[str, int]] = set()
         found = []
         for register, elements in (use for node in every(body) for use in node.writes):

@@ -116,8 +116,8 @@ def _promoting(
     looks_ahead = bool(reads[0]) and wait.ring.stages > 1
     early, moves = one_step_on(loop, reads[0], [node for nodes in (*reads[1:], *batches) for node in nodes])
     fetch, rest = _in_halves(early) if len(batches) > 1 else (list(early), [])
-    shares = [*[[]] * len(batches), [replace(wait, step=wait.step + 1), *fetch], *[rest] * (len(batches) > 1)]
-    shares = shares[-len(batches) :]
+    fetch.insert(0, replace(wait, step=wait.step + 1))
+    shares = {len(batches) - 2: fetch, len(batches) - 1: rest} if len(batches) > 1 else {0: fetch}
     body: list[Node] = [] if looks_ahead else [wait, *reads[0]]
     for number, batch in enumerate(batches):
         total, some = batch[0].writes[0]
@@ -125,7 +125,7 @@ def _promoting(
         inputs, group = _issued([replace(one, result=part, overwrites=i == 0) for i, one in enumerate(batch)])
         is_last = number == len(batches) - 1
         body += [inputs, group, *(() if is_last else reads[number + 1])]
-        if looks_ahead and shares[number]:
+        if looks_ahead and shares.get(number):
             body.append(If((loop.variable + 1, loop.stop), tuple(shares[number])))
         body += [Settle(0), inputs, Pin(((part, some),)), *[release] * is_last]
         body += [Compute(total, "add", (total, part), some), Pin(((total, some),))]

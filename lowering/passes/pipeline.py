@@ -52,7 +52,7 @@ def pipeline(kernel: KernelGraph) -> KernelGraph:
     kernel = kernel.edited(job=replace(kernel.job, parameters=kernel.parameters.completed(stages=stages)))
 
     def in_ring(view: View) -> View:
-        return replace(view, memory=_in_stages(kernel, view.memory, stages)) if view.memory in buffers else view  # type: ignore[type-var]
+        return replace(view, memory=_in_stages(kernel, view.memory, stages)) if view.memory in buffers else view
 
     kernel = kernel.with_k_loop(
         lambda loop: [replace(loop, body=tuple(n.with_operands(in_ring, View) for n in loop.body))]

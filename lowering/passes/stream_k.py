@@ -28,7 +28,7 @@ def most_sharers(parameters: Parameters) -> int:
 def share_k(
     kernel: KernelGraph, patches: Index, resident: Index, on_patch: Callable[[Body], Body]
 ) -> tuple[Index, Body]:
-    """How many teams there are, and their work. Each takes `share` consecutive steps of the first `streamed` patches."""
+    """How many teams there are, and their work. Each takes `share` steps in a row of the `streamed` patches."""
     loop, parameters = kernel.k_loop, kernel.parameters
     assert loop
     steps = maximum(loop.stop, 1)

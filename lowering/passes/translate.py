@@ -15,7 +15,7 @@ def translate(job: Job, target: Target) -> KernelGraph:
     stores = []
     for write in job.writes:
         source = translator.register(write.value, OUTPUT)
-        when = write.when and translator.register(write.when, OUTPUT)
+        when = translator.register(write.when, OUTPUT) if write.when else None
         stores.append(Copy(source, translator.view(write.place, OUTPUT, stored=True), OUTPUT, when))
     kernel.body = (*translator.nodes, *stores)
     return kernel
@@ -50,7 +50,7 @@ class _Translator:
 
         match value:
             case values.Read(place=place):
-                when = value.when and self.register(value.when, frame)
+                when = self.register(value.when, frame) if value.when else None
                 return Copy(self.view(place, frame), result(place.memory.label), frame, when)
             case values.Position(index=index):
                 register = result("position")

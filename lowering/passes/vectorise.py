@@ -62,9 +62,9 @@ def plan_copy(kernel: KernelGraph, copy: Copy) -> tuple[Copy, Digits]:
         return plan
     run = per_lane(copy, _varying(kernel, copy))
     for exchange in kernel.target.copies:
-        if isinstance(exchange, LaneExchange) and len(run) < (exchange.run - 1).bit_length():
-            if plan := exchange.vectorise(copy, fragment):
-                return plan
+        is_wider = isinstance(exchange, LaneExchange) and count(run) < exchange.run
+        if is_wider and (plan := exchange.vectorise(copy, fragment)):
+            return plan
     if isinstance(copy.source, Register) and count(run) < copy.source.dtype.group:
         return packed_across_lanes(kernel, copy)
     return copy, run

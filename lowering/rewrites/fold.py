@@ -75,7 +75,8 @@ def fold(job: Job) -> Folded:
     def folded(value: Value) -> Value:
         if not isinstance(value, Product):
             return value
-        operands, tops = [], []
+        operands: list[Value] = []
+        tops = []
         for side in sides(value):
             if side.scale:
                 if side not in surveys:
@@ -87,7 +88,7 @@ def fold(job: Job) -> Folded:
                 tops.append(power_of_two(top))
             else:
                 operands.append(side.data)
-        result = Term(Product(FP32, *operands))
+        result = Term(replace(value, a=operands[0], b=operands[1], scale_a=None, scale_b=None))
         for top in tops:
             result = result * top
         return result.value

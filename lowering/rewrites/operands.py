@@ -41,7 +41,7 @@ def over_lines(job: Job, value: Value, name: str, along: str, block: int = 1) ->
 
 
 def stored_first(job: Job, value: Value, name: str, layout: Layout, pads_to: int = 1) -> tuple[Job, Read]:
-    """The job that stores an operand as lines x k in `layout`, zero up to a multiple of `pads_to`, and a Read of that."""
+    """The job that stores an operand as lines x k, with zeros up to a multiple of `pads_to`, and a Read of that."""
     block = block_of(value)
     maker, made = over_lines(job, value, name, "n", block)
     length = maker.size("n")

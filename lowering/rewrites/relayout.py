@@ -7,7 +7,8 @@ from typing import Any
 from roller.lowering.control import Copy, find
 from roller.lowering.job import Job, Product, Read, Value, reads_of
 from roller.lowering.matching import instruction_of
-from roller.lowering.passes import PASSES, stage_operands
+from roller.lowering.passes import PASSES
+from roller.lowering.passes.stage import stage_operands
 from roller.lowering.passes.translate import translate
 from roller.lowering.prepared import scale_layout
 from roller.lowering.rewrites.fold import matching_layout

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import roller
+from roller.ops import Command, SubTileTranspose, T_Store_Tiled, Tensor
 from roller.ops.types import data_type
 from roller.testing import check
 from roller.testing.layouts import random_layout
@@ -107,3 +108,11 @@ def test_odd_tiles_are_right_or_refused(target, tile):
 @pytest.mark.parametrize("swapped", [False, True])
 def test_packed_outputs_whichever_lanes_hold_them(target, out, swapped):
     check(gemm(out=out), target, sizes=(37, 45, 32), swap_operands=swapped)
+
+
+@pytest.mark.parametrize("rows", [64, 96])
+def test_a_copy_that_brings_distant_rows_together(target, rows):
+    cmd = Command()
+    stored = cmd.add(SubTileTranspose(cmd.add(Tensor("Y", "e8m0", batch=True)), roller.layouts.aiter_gate_up_scales()))
+    cmd.add(T_Store_Tiled(cmd.add(Tensor("X", "e8m0", batch=True)), stored))
+    check(cmd, target, sizes={"X": (2, rows, 24)})
