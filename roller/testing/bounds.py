@@ -16,19 +16,26 @@ from roller.ops.types import BOOL, E8M0, FP16, FP32, UINT32, DataType
 
 ULP = 2.0**-23
 SMALLEST_NORMAL = 2.0**-126  # fp32 results below it may be flushed
-UNITS = {"fp32": 0.0, "hopper_fp8": 2.0**-11, "flushing": 0.0}  # what each kind of matrix unit adds to c
+# What each kind of matrix unit adds to c: for any products, and further for those of one sign. On an H100, fp8 was off
+# by 2^-13.2 with signed operands and 2^-8.9 with positive ones (benchmarks/accuracy.py); these leave a factor of two.
+UNITS = {"fp32": (0.0, 0.0), "hopper_fp8": (2.0**-11, 2.0**-8), "flushing": (0.0, 0.0)}
 
 
 def accumulation_error(k: int, unit: str = "fp32", acc: DataType = FP32) -> float:
-    """The c for which a sum of `k` products is within c·Σ|a||b| of the truth.
+    """The c for which a sum of `k` products is within c·Σ|a||b| of the truth."""
+    return sum(_error_parts(k, unit, acc))
 
-    Rounding errors of either sign grow as √k. Matrix units that truncate lose up to an ulp, all one way, at each
-    instruction, which takes at least 16 along K.
+
+def _error_parts(k: int, unit: str, acc: DataType) -> tuple[float, float]:
+    """The factors of Σ|a||b| and of |Σab|.
+
+    Rounding errors of either sign grow as √k. Matrix units that truncate lose an ulp or so at each instruction, which
+    takes at least 16 along K, and those losses add up as far as the products have one sign.
     """
     if unit not in UNITS:
         raise unknown("matrix unit", unit, UNITS)
     narrow = 0.0 if acc is FP32 else 2.0**-acc.mantissa_bits * (1 + math.sqrt(k / 16) / 2)
-    return ULP * (4 + math.sqrt(k) + k / 16) + UNITS[unit] + narrow
+    return ULP * (4 + math.sqrt(k) + k / 16) + UNITS[unit][0] + narrow, ULP * k / 8 + UNITS[unit][1]
 
 
 class Interval(NamedTuple):
@@ -121,13 +128,14 @@ class Bounds:
         a, b = self._flushed(op.a), self._flushed(op.b)
         (centre_a, radius_a), (centre_b, radius_b) = a.centre_and_radius(), b.centre_and_radius()
         depth, size_a, size_b = centre_a.shape[-1], a.magnitude, b.magnitude
-        radius = accumulation_error(depth, self.unit, op.acc) * self.reference.product(op, size_a, size_b)
+        of_sizes, of_sum = _error_parts(depth, self.unit, op.acc)
+        centre = self.reference.product(op, centre_a, centre_b)
+        radius = of_sizes * self.reference.product(op, size_a, size_b) + of_sum * np.abs(centre)
         radius += (radius > 0) * depth * (2.0**-24 if op.acc is FP16 else SMALLEST_NORMAL)
         if radius_a is not None:
             radius += self.reference.product(op, radius_a, size_b)
         if radius_b is not None:
             radius += self.reference.product(op, size_a, radius_b)
-        centre = self.reference.product(op, centre_a, centre_b)
         radius[np.isinf(centre)] = 0
         return Interval(centre - radius, centre + radius).widened(0, 0)
 

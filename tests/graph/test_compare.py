@@ -54,6 +54,14 @@ def test_zeros_and_one_wrong_element_fail(out, unit):
         assert_close(d, cmd, inputs, unit=unit)
 
 
+def test_the_allowance_for_truncation_is_only_for_products_of_one_sign():
+    a, b = np.random.default_rng(0).standard_normal((2, 16, 4096), np.float32).astype(float)
+    loss = 2**-8.9 * (abs(a) @ abs(b.T))  # as measured on an H100 with positive fp8 operands
+    assert_product_close(abs(a) @ abs(b.T) - loss, abs(a), abs(b.T), unit="hopper_fp8")
+    with pytest.raises(AssertionError, match="256 of 256"):
+        assert_product_close(a @ b.T - loss, a, b.T, unit="hopper_fp8")
+
+
 def test_one_wrong_element_fails_after_a_quantised_intermediate():
     inputs = make_inputs(mlp(), SIZES)
     y = stored(mlp(), inputs)["Y"]
