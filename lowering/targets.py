@@ -9,6 +9,6 @@ TARGETS: dict[str, Target] = {entry.name: entry for entry in (*AMD_TARGETS, SM_9
 
 
 def target(name: str) -> Target:
-    if name not in TARGETS:
+    if not isinstance(name, str) or name not in TARGETS:
         raise unknown("target", name, TARGETS)
     return TARGETS[name]

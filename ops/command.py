@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import numbers
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -280,7 +280,7 @@ class Command:
         """Refuses a launch that leaves out a Scalar, or a Tensor that these scalars' values make it read."""
         shape_rules.check_given(self, names, scalars)
 
-    def example_shapes(self, sizes: Mapping[str, Any] | None = None) -> dict[str, Shape]:
+    def example_shapes(self, sizes: Mapping[str, Any] | Sequence[int] | None = None) -> dict[str, Shape]:
         """Input shapes that fit together, from sizes such as M, N and K, or a Tensor's shape by its name."""
         from .dimensions import Dimensions
 

@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from .command import Command
 from .errors import RollerError, unknown
 from .shapes import Shape, normalise
 
+Sizes = Mapping[str, Any] | Sequence[int]  # by name, or (M, N, K)
 DEFAULT_SIZES = {"M": 128, "N": 128, "K": 256, "batch": 2, "groups": 3}
 
 
@@ -59,16 +60,22 @@ class _Axis:
         return (base.name or str(base.size)) + "".join(axis.suffix for axis in reversed(derived))
 
 
+def named_sizes(sizes: Sizes) -> dict[str, Any]:
+    if isinstance(sizes, Mapping):
+        return dict(sizes)
+    if isinstance(sizes, tuple | list) and len(sizes) == 3:
+        return dict(zip("MNK", sizes, strict=True))
+    raise RollerError(f'sizes must be (M, N, K) or a dict such as {{"M": 128, "N": 128, "K": 256}}, not {sizes!r:.100}')
+
+
 class Dimensions:
     """The first product is M x K times K x N. Other free sizes are M2, N2, K2, ..., and default to M, N and K.
 
     `sizes` maps those names to numbers, and Tensors' names to shapes, whose entries may be such names.
     """
 
-    def __init__(self, cmd: Command, sizes: Mapping[str, Any]) -> None:
-        if not isinstance(sizes, Mapping):
-            raise RollerError(f'sizes must be a dict such as {{"M": 128, "N": 128, "K": 256}}, not {sizes!r:.100}')
-        self.cmd = cmd
+    def __init__(self, cmd: Command, sizes: Sizes) -> None:
+        self.cmd, sizes = cmd, named_sizes(sizes)
         self.overrides = {name: tuple(shape) for name, shape in sizes.items() if isinstance(shape, tuple | list)}
         self.axes: list[tuple[_Axis, ...]] = []
         self._vectors: set[int] = set()

@@ -11,6 +11,7 @@ import numpy as np
 
 from roller.data import Packed
 from roller.data.arrays import host_array
+from roller.lowering import targets
 from roller.lowering.parameters import Parameters
 from roller.ops import BlockQuantize, BlockScale, Command, Scalar, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor
 from roller.ops.errors import RollerError
@@ -171,7 +172,11 @@ def program_for(
     if quantize_a and scales_a:
         raise RollerError("quantize_a makes a's scales: leave out scale_a")
     place = next(filter(None, (place_of(array_in(value)) for value in values)), None)
-    name = target or (devices.gpu_at(*place).target if place else devices.default_target())
+    name = (
+        targets.target(target).name
+        if target
+        else (devices.gpu_at(*place).target if place else devices.default_target())
+    )
     return _program(forms, quantize_a and data_type(quantize_a), name, Parameters.of(**parameters))
 
 

@@ -13,6 +13,7 @@ from roller.lowering import compiler, llvm_process, targets
 from roller.lowering.parameters import Parameters
 from roller.lowering.variant import Binary, Call, Schedule
 from roller.ops import Command, Scratch, T_Mul
+from roller.ops.dimensions import Sizes, named_sizes
 from roller.ops.errors import RollerError
 from roller.runtime import devices, emulated, staging, timing
 from roller.runtime.binding import Binding, Interface
@@ -49,13 +50,13 @@ class Program:
         command: Command,
         target: str,
         parameters: Parameters,
-        sizes: Mapping[str, Any] | None = None,
+        sizes: Sizes | None = None,
         emulate: bool | str = False,
     ) -> None:
         if not isinstance(command, Command):
             raise RollerError(f"roller.compile takes a Command, not {command!r:.100}")
         self.command, self.target, self.given_parameters = copy.deepcopy(command), targets.target(target), parameters
-        self.sizes = dict(LARGE_SIZES if sizes is None else sizes)
+        self.sizes = named_sizes(LARGE_SIZES if sizes is None else sizes)
         self.interface = Interface(self.command)
         self.last_run: list[tuple[str, Any]] = []  # each emulated launch's symbol and RunStats
         self.guard_bytes = 0  # for tests: poison around the GPU's copies of host arrays, checked after each call
@@ -308,7 +309,7 @@ def compile(
     cmd: Command,
     target: str | None = None,
     *,
-    sizes: Mapping[str, Any] | None = None,
+    sizes: Sizes | None = None,
     emulate: bool | str = False,
     **parameters: Any,
 ) -> Program:

@@ -17,6 +17,7 @@ from roller.lowering import compiler, targets
 from roller.lowering.parameters import Parameters
 from roller.lowering.variant import Binary, Call, Launch, Temporary
 from roller.ops import Command
+from roller.ops.dimensions import Sizes
 from roller.ops.errors import RollerError
 from roller.program import Program, compile
 from roller.runtime import DeviceError, Gpu
@@ -158,7 +159,7 @@ def tune(
     cmd: Command | Program,
     target: str | None = None,
     *,
-    sizes: Mapping[str, Any],
+    sizes: Sizes,
     space: Mapping[str, Sequence[Any]] | None = None,
     inputs: Mapping[str, Any] | None = None,
     executor: Executor | None = None,

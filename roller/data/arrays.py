@@ -39,8 +39,10 @@ def host_array(x: Any, what: str) -> tuple[NDArray[Any], DataType]:
     """`x` as a NumPy array in native byte order, copied only if need be, and its type. torch's fp4 stays bytes."""
     if is_torch(x):
         torch, dtype = sys.modules["torch"], storage_type(x.dtype)
+        if x.layout is not torch.strided:
+            raise RollerError(f"{what} is a {x.layout} tensor: make it dense with .to_dense()")
         same_width = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()]
-        bits = x.detach().view(same_width).cpu().numpy()
+        bits = x.detach().resolve_neg().view(same_width).cpu().numpy()
         return (bits if holds_pairs(x) else bits.view(dtype.numpy)), dtype
     try:
         array = np.from_dlpack(x, device="cpu") if on_device(x) else np.asarray(x)

@@ -11,7 +11,7 @@ from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
 from roller.ops.layout_text import as_layout
 from roller.ops.layouts import plain
-from roller.ops.types import UINT8, DataType, storage_type
+from roller.ops.types import TYPES, UINT8, DataType, storage_type
 
 
 def preSwizzle(data: Any, layout: Layout | str, dtype: object = None) -> Packed:
@@ -62,7 +62,8 @@ def _check_type(given: DataType, wanted: DataType, what: str) -> None:
     if not same_values and (given.is_float or given.numpy != wanted.code_dtype):
         raw = f", or its raw bits as {wanted.code_dtype}" if wanted.is_float else ""
         fix = "quantise it with roller.quantize" if given.bits > 8 >= wanted.bits else "convert it"
-        raise RollerError(f"{what} must be {wanted}{raw}, but is {given}: {fix}, or declare it as {given}")
+        other_fix = f", or declare it as {given}" * (given.name in TYPES)
+        raise RollerError(f"{what} must be {wanted}{raw}, but is {given}: {fix}{other_fix}")
 
 
 def as_packed(x: Any, dtype: object = None, order: str = "T", what: str = "the data") -> Packed:

@@ -1,7 +1,7 @@
 """`check`: seeded inputs, a guarded run, and a comparison with the reference."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from roller.data import Packed, as_packed, in_layout, preSwizzle
 from roller.ops import BlockScale, Command, Tensor
+from roller.ops.dimensions import Sizes, named_sizes
 from roller.ops.errors import RollerError, unknown
 from roller.ops.reference import Array, Reference, logical_values
 from roller.program import Program, compile
@@ -33,7 +34,7 @@ def check(
     subject: Command | Program,
     target: str | None = None,
     *,
-    sizes: Mapping[str, Any] | Sequence[int] | None = None,
+    sizes: Sizes | None = None,
     seed: int = 0,
     inputs: Mapping[str, Any] | None = None,
     prepare: Mapping[str, Preparer] | None = None,
@@ -48,11 +49,7 @@ def check(
     __tracebackhide__ = True
     if isinstance(subject, Program) and (target or parameters):
         raise RollerError("a program has its target and parameters already; pass its Command to choose others")
-    if isinstance(sizes, Sequence):
-        if len(sizes) != 3:
-            raise RollerError(f"sizes must be (M, N, K) or a dict, not {sizes!r:.100}")
-        sizes = dict(zip("MNK", sizes, strict=True))
-    sizes = {**DEFAULT_SIZES, **(sizes or {})}
+    sizes = DEFAULT_SIZES | named_sizes(sizes or {})
     program = subject if isinstance(subject, Program) else compile(subject, target, **parameters)
     cmd = program.command
     for name in prepare or {}:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from roller.ops import Command
 from roller.ops import operations as ops
+from roller.ops.dimensions import Sizes, named_sizes
 from roller.ops.errors import unknown
 from roller.ops.reference import Array, logical_values
 from roller.ops.shapes import Shape
@@ -17,7 +18,7 @@ _SCALE_SPREAD = 2  # scales lie within this many powers of two of their centre
 
 
 def make_inputs(
-    cmd: Command, sizes: Mapping[str, Any] | None = None, seed: int = 0, given: Mapping[str, Any] | None = None
+    cmd: Command, sizes: Sizes | None = None, seed: int = 0, given: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """Logical values for every input, as NumPy arrays of the declared types. Those in `given` are kept; None drops one.
 
@@ -28,7 +29,7 @@ def make_inputs(
     for name in given:
         if name not in cmd.tensors | cmd.scalars:
             raise unknown("input", name, cmd.tensors | cmd.scalars)
-    shapes = cmd.example_shapes({**(sizes or {}), **shapes_of(cmd, given)})
+    shapes = cmd.example_shapes(named_sizes(sizes or {}) | shapes_of(cmd, given))
     maker = _Maker(cmd, cmd.infer(shapes), np.random.default_rng(seed))
     made: dict[str, Any] = {
         name: maker.tensor(tag, shapes[name]) for name, tag in cmd.inputs.items() if name not in given

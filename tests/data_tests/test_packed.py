@@ -132,6 +132,13 @@ def test_as_packed_reads_bytes_as_bits_and_copies_only_if_it_must():
     assert in_layout(as_packed(x), layouts.plain("N"), "A").data.view(np.float16).tolist() == [0, 3, 1, 4, 2, 5]
 
 
+def test_sparse_and_lazily_negated_torch_tensors():
+    torch = pytest.importorskip("torch")
+    assert (as_packed(torch.complex(torch.eye(2), torch.ones(2, 2)).conj().imag).values() == -1).all()
+    with pytest.raises(RollerError, match="to_dense"):
+        as_packed(torch.eye(2).to_sparse())
+
+
 def test_torch_tensors_on_the_host():
     torch = pytest.importorskip("torch")
     x = torch.arange(32.0, requires_grad=True).reshape(4, 8).bfloat16().T
@@ -151,6 +158,7 @@ def test_torch_tensors_on_the_host():
         (lambda: preSwizzle(np.zeros(8, np.uint8), layouts.plain()), "last two axes"),
         (lambda: as_packed(np.zeros((2, 2), np.float32), "fp4", what="B"), "B must be fp4.* roller.quantize"),
         (lambda: as_packed(np.zeros((2, 2), np.uint8), "fp16"), "raw bits as uint16"),
+        (lambda: as_packed(np.zeros((2, 2), np.int64), "int32"), "but is int64: convert it$"),
         (lambda: as_packed(Packed(bytes(4), (2, 2), "e5m3"), "e8m0"), "but is e5m3"),
         (lambda: as_packed(np.zeros((2, 4), np.uint8), "fp6"), "whole fp6 values"),
         (lambda: preSwizzle(np.zeros((16, 96), np.uint8), layouts.aiter_weight()).view("fp6"), "cut through fp6"),

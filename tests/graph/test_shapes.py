@@ -73,6 +73,15 @@ def test_c_may_be_left_out_only_when_beta_is_zero():
         gemm().check_given(GEMM, {"alpha": 1})
 
 
+def test_given_offsets_set_the_groups():
+    shapes = experts().example_shapes({"offsets": (6,)})
+    assert shapes["W"][0] == shapes["bias"][0] == 5
+
+
+def test_sizes_may_be_a_tuple():
+    assert gemm().example_shapes((2, 3, 4)) == gemm().example_shapes({"M": 2, "N": 3, "K": 4})
+
+
 def test_work_on_vectors_gives_a_vector():
     cmd = Command()
     cmd.add(T_Store_Linear(cmd.add(Tensor("x", "fp32")) * 2, cmd.add(Tensor("y", "fp32"))))

@@ -104,6 +104,10 @@ def test_hopeless_calls_are_refused_at_once():
         program(A=square, B=square.T, alpha=1, beta=0)
     with pytest.raises(RollerError, match="did you mean 'mac_m'"):
         roller.compile(mx_gemm(), "gfx950", macM=64)
+    with pytest.raises(RollerError, match="unknown target"):
+        roller.matmul(square, square, target=["gfx950"])
+    with pytest.raises(RollerError, match=r"sizes must be \(M, N, K\) or a dict"):
+        roller.compile(mx_gemm(), "gfx950", sizes=5)
     if not roller.gpus("nvidia"):
         with pytest.raises(RollerError, match="run only on such a GPU"):
             roller.compile(gemm("fp16"), "sm_90a")(**make_inputs(gemm("fp16"), SIZES))
