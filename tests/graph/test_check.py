@@ -1,4 +1,3 @@
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ import roller
 from roller import RollerError
 from roller.data import Packed
 from roller.inspection import shared_accesses
-from roller.lowering.shared import Shared, Swizzle
 from roller.ops import BlockQuantize, BlockScale, E_Exp, T_Mul, layouts
 from roller.ops.types import E8M0
 from roller.testing import (
@@ -146,12 +144,10 @@ def test_ptx_mnemonics_are_found():
 
 
 @pytest.mark.parametrize("swizzled", [False, True])
-def test_bank_conflicts_agree_with_the_emulator(monkeypatch, swizzled):
-    if not swizzled:
-        arrangement = Shared.arrangement
-        monkeypatch.setattr(Shared, "arrangement", lambda self: arrangement(replace(self, swizzle=Swizzle())))
+def test_bank_conflicts_agree_with_the_emulator(swizzled):
+    plain = {} if swizzled else {"lds_swizzle_mode": "None", "pad_a": (0, 0), "pad_b": (0, 0)}
     sizes = {"M": 64, "N": 64, "K": 128}
-    program = roller.compile(gemm("fp16"), "gfx950", sizes=sizes, mac_k=64, split_k=1, **SMALL)
+    program = roller.compile(gemm("fp16"), "gfx950", sizes=sizes, mac_k=64, split_k=1, **SMALL, **plain)
     check(program, sizes=sizes)
     assert bool(program.stats["bank_conflicts"]) != swizzled
     assert ("×" in roller.draw(program, view="banks").dot.rpartition("different words")[2]) != swizzled
