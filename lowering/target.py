@@ -25,7 +25,6 @@ class MatrixInstruction:
     scale_types: tuple[tuple[DataType, DataType], ...] = ()  # for a and for b: its own type, and that of its scales
     block: int = 0
     reads_shared: bool = False  # `b` must lie in shared memory and `a` may; it runs asynchronously
-    has_producers: bool = False  # waves of their own copy its operands to shared memory
     unit: str = "fp32"  # a unit of another name rounds more than fp32 sums do
     promote_every: int = 0  # the length along k after which its sums must move to fp32
     significant_bits: int = 24  # of each operand that it uses

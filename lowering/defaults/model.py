@@ -76,7 +76,7 @@ def _step_clocks(problem: Problem, instruction: MatrixInstruction, parameters: P
     """For one tile along k, of the compute unit that runs it."""
     job, number = problem.job, parameters.number
     mac_m, mac_n, mac_k = (number(f"mac_{axis}") for axis in "mnk")
-    columns = ("a" if parameters.swap_operands else "b") if instruction.has_producers else ""
+    columns = ("a" if parameters.swap_operands else "b") if instruction.reads_shared else ""
     converted_first = "ab" if parameters.rewrite_operands == "all" else columns
     a_bytes, b_bytes = (own[side in converted_first] for side, own in zip("ab", operand_bytes(job), strict=True))
     resident = parameters.threads // problem.target.wave_size * number("workgroups_per_cu")
@@ -88,10 +88,6 @@ def _step_clocks(problem: Problem, instruction: MatrixInstruction, parameters: P
         "workgroup_cluster_size_x"
     )
     fetching = fetched / _CACHE_BYTES_PER_CLOCK
-    if instruction.has_producers and not instruction.reads_shared:  # bound by the issue of instructions
-        return (
-            mac_k * (max((widening * 0.85 + busy * 0.3) * (1.1 if resident <= 8 else 1), 0.8 * fetching)) + 4 * resident
-        )
     if instruction.reads_shared:
         if instruction.promote_every:  # the unit idles while sums move to fp32, unless another group can run
             groups_per_step = mac_m * mac_n * len(job.products) / instruction.shape[0] / instruction.shape[1]
@@ -116,7 +112,7 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
     stored_bytes = mac_m * mac_n * sum(write.value.dtype.bits for write in job.writes if write.place.axes) / 8
     sum_bytes = mac_m * mac_n * 4 * len(job.products) * number("workgroup_size_z")
     finishing = _TILE_CLOCKS * (1.5 if number("workgroup_size_z") > 1 else 1) + stored_bytes / _STORE_BYTES_PER_CLOCK
-    if instruction.has_producers:  # its pipeline runs dry between tiles
+    if instruction.reads_shared:  # its pipeline runs dry between tiles
         finishing += _TILE_CLOCKS * (3 if job.groups else 1)
     (a_stored, _), (b_stored, _) = operand_bytes(job)
     traffic = problem.batch * problem.k * (problem.m * a_stored + filled_groups * problem.n * b_stored)
@@ -129,7 +125,7 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
         working, tail = min(tiles * splits, units), finishing + gathering(splits)
         rounds = ceil(tiles * splits / units)
         # Workgroups that share a compute unit cover one another's pauses, and pair up even when there are few.
-        pairs = instruction.has_producers and number("workgroups_per_cu") > 1
+        pairs = instruction.reads_shared and number("workgroups_per_cu") > 1
         total = max(rounds, 2 * pairs) * ceil(steps / splits) * step + tail * (1 + (rounds - 1) * (0.3 if pairs else 1))
     else:
         is_last_wave = parameters.stream_k == "last_wave"

@@ -36,7 +36,7 @@ def candidates(job: Job, target: Target) -> list[tuple[MatrixInstruction, Parame
     found: dict[Parameters, MatrixInstruction] = {}
     objections = []
     for instruction, given in _instructions(job, target):
-        propose = role_candidates if instruction.has_producers else lockstep_candidates
+        propose = role_candidates if instruction.reads_shared else lockstep_candidates
         for parameters in propose(job, target, instruction, given):
             if why := objection(job, target, instruction, parameters):
                 objections.append(why)

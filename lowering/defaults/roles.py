@@ -1,7 +1,6 @@
 """Candidate parameters where the matrix unit reads shared memory, and producer waves feed it."""
 
 from collections.abc import Iterator
-from itertools import product
 
 from roller.lowering.defaults.model import stage_bytes
 from roller.lowering.defaults.splits import with_splits
@@ -23,10 +22,6 @@ def role_candidates(
     # What must be widened goes through registers, as the instruction's rows. If both must, that is B, the weights.
     if asked.swap_operands is None and second and not (first and swapped) and not asked.wave_m:
         return
-    if not instruction.reads_shared:
-        if first or (asked.wave_m and asked.wave_n):
-            yield from _by_warps(job, instruction, given)
-        return
     widest = (128 if instruction.promote_every else 256) // len(job.products)
     own_extent = getattr(asked, f"mac_{cols}")
     takes_odd = swapped != job.writes[0].place.memory.layout.transposed  # not along the output's lines
@@ -41,26 +36,6 @@ def role_candidates(
             sizes = {"workgroup_size_x": x, "workgroup_size_y": y, "workgroup_size_z": copies if copies > 1 else None}
             tile = given.completed(**sizes, **{f"mac_{rows}": 64 * groups * repeats, f"mac_{cols}": extent})
             yield from _pipelined(job, instruction, tile, "a" if swapped else "b")
-
-
-def _by_warps(job: Job, instruction: MatrixInstruction, given: Parameters) -> Iterator[Parameters]:
-    """Each warp takes 32 rows of the widened operand, and as much of k as registers and shared memory allow."""
-    rows, cols = "nm" if given.swap_operands else "mn"
-    for extent, (warps, copies, sharing) in product(
-        (8, 16, 32), ((2, 4, 1), (4, 4, 1), (4, 2, 1), (2, 2, 2), (4, 2, 2))
-    ):
-        x, y = (32, warps) if given.swap_operands else (32 * warps, 1)
-        sizes = {"workgroup_size_x": x, "workgroup_size_y": y, "workgroup_size_z": copies, "workgroups_per_cu": sharing}
-        tile = given.completed(**sizes, **{f"mac_{rows}": 32 * warps, f"mac_{cols}": extent})
-        for depth in (128, 64):
-            deep = tile.completed(mac_k=depth * tile.number("workgroup_size_z"))
-            crowded = depth == 128 and deep.threads * deep.number("workgroups_per_cu") > 256 and not given.mac_k
-            if (
-                not crowded
-                and stage_bytes(job, deep, "a" if given.swap_operands else "b") * sharing <= 1.5 * _STAGE_BYTES
-            ):
-                yield from _pipelined(job, instruction, deep, "a" if given.swap_operands else "b")
-                break
 
 
 def _arrangements(columns: int, widens: bool) -> list[tuple[int, int, int]]:

@@ -36,7 +36,9 @@ def objection(job: Job, target: Target, instruction: MatrixInstruction, paramete
         repeats = int(tile // (wave * waves))
         if sum(bool(x & (x - 1)) for x in (repeats, int(waves))) > 1 or (wave & (wave - 1) and tile != wave):
             return f"mac_{axis} = {tile} may have an odd factor in only one of its instruction, waves and repeats"
-    if threads + instruction.has_producers * target.producer_waves * target.wave_size > target.max_threads:
+    if number("workgroup_size_z") > 1 and number("mac_k").bit_count() > 1:
+        return f"waves that share k (workgroup_size_z) need mac_k to be a power of two, not {number('mac_k')}"
+    if threads + instruction.reads_shared * target.producer_waves * target.wave_size > target.max_threads:
         return f"a workgroup has at most {target.max_threads} threads"
     sums = number("mac_m") * number("mac_n") * number("workgroup_size_z") * len(job.products) // threads
     registers = min(target.max_registers, target.registers // threads // number("workgroups_per_cu"))
@@ -59,7 +61,7 @@ def _scheduling_objection(
     if along_m * along_n > target.max_cluster:
         return f"a cluster has at most {target.max_cluster} workgroup(s)"
     is_line = min(along_m, along_n) == 1 and (along_m * along_n).bit_count() == 1
-    if along_m * along_n > 1 and target.producer_waves and not (instruction.has_producers and is_line):
+    if along_m * along_n > 1 and target.producer_waves and not (instruction.reads_shared and is_line):
         return "a cluster runs along one axis, is a power of two, and needs the tensor cores"
     if job.groups and along_m > 1:
         return "a cluster cannot run along grouped rows"

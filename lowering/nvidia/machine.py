@@ -174,10 +174,6 @@ class NvidiaMachine(Machine):
 
     def exchange(self, copy: Copy, words: Sequence[Value]) -> list[Value]:
         assert isinstance(copy.instruction, LaneExchange)
-        if not copy.instruction.stores:
-            return self.ptx(
-                f"{copy.instruction.name} {_braces(0, 4)}, [$4];", self._address_of(copy.views[0]), results=[I32] * 4
-            )
         self.ptx(f"{copy.instruction.name} [$0], {_braces(1, len(words))};", self._address_of(copy.views[0]), *words)
         return []
 
@@ -206,14 +202,7 @@ class NvidiaMachine(Machine):
 
     def multiply(self, multiply: Multiply, operands: Operands) -> list[Piece]:
         code, instruction = self.code, multiply.instruction
-        assert instruction
-        if not isinstance(multiply.b, View):
-            words = [word for role in "ab" for word in pack(code, operands[role], 16)]
-            sums = [float_of(code, piece) for piece in operands["result"]]
-            text = f"{instruction.name} {_braces(0, 4)}, {_braces(4, 4)}, {_braces(8, 2)}, {_braces(10, 4)};"
-            return list(
-                map(Piece, code.asm([FLOAT] * 4, text, ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4), *words, *sums))
-            )
+        assert instruction and isinstance(multiply.b, View)
         length = instruction.shape[1] // 2
         b, b_across = self._descriptor(multiply.b)
         if isinstance(multiply.a, View):

@@ -31,22 +31,10 @@ def _wgmma(width: int, a: DataType, b: DataType) -> MatrixInstruction:
         fragments,
         clocks=width / 2,
         reads_shared=True,
-        has_producers=True,
         unit="hopper_fp8" if a.bits == 8 else "fp32",
         promote_every=128 if a.bits == 8 else 0,
         significant_bits=11,
     )
-
-
-def _mma(dtype: DataType) -> MatrixInstruction:
-    """One warp's 16 x 8 x 16 product, from registers. With few columns it takes fewer issue slots than wgmma."""
-    fragments = {
-        "a": Fragment.parse("k2 k4 i1 i2 i4", "k1 i8 k8"),
-        "b": Fragment.parse("k2 k4 j1 j2 j4", "k1 k8"),
-        "result": Fragment.parse("j2 j4 i1 i2 i4", "j1 i8"),
-    }
-    name = f"mma.sync.aligned.m16n8k16.row.col.f32.{PTX_TYPES[dtype]}.{PTX_TYPES[dtype]}.f32"
-    return MatrixInstruction(name, (16, 8, 16), (dtype, dtype), fragments, 6.5, has_producers=True, significant_bits=11)
 
 
 def _by_rows(lane: Any, position: Any) -> tuple[Any, Any]:
@@ -67,15 +55,9 @@ SM_90A = Target(
     shared_bytes=227 * 1024,
     registers=65536,
     max_registers=255,
-    matrix=(
-        *(_wgmma(width, a, b) for a, b in _PAIRS for width in range(256, 0, -8)),
-        _mma(BF16),
-        _mma(FP16),
-        plain_fma(32),
-    ),
+    matrix=(*(_wgmma(width, a, b) for a, b in _PAIRS for width in range(256, 0, -8)), plain_fma(32)),
     copies=(
         BoxCopy("cp.async.bulk.tensor"),
-        LaneExchange("ldmatrix.sync.aligned.m8n8.x4.shared.b16", 16, 8, _by_rows),
         LaneExchange("stmatrix.sync.aligned.m8n8.x4.shared.b16", 16, 8, _by_rows, stores=True),
         LaneExchange("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16", 16, 8, _by_columns, stores=True),
     ),

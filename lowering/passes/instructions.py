@@ -30,8 +30,8 @@ def _place_multiplies(kernel: KernelGraph) -> None:
     frames = dict(zip("ab", "ba" if swapped else "ab", strict=True))
     frames |= {f"scale_{role}": f"scale_{frame}" for role, frame in frames.items()} | {"result": OUTPUT}
     instruction = instruction_of(kernel.job, kernel.target)
-    k_order = _k_order(kernel, frames) if instruction.has_producers else packed_k_order(kernel, instruction)
-    lines = {} if instruction.has_producers else stored_lines(kernel)
+    k_order = _k_order(kernel, frames) if instruction.reads_shared else packed_k_order(kernel, instruction)
+    lines = {} if instruction.reads_shared else stored_lines(kernel)
     axes = {"i": "n", "j": "m"} if swapped else {"i": "m", "j": "n"}
     instruction = instruction.placed(axes, dict(zip(digits("k", kernel.tile("k")), k_order, strict=True)) | lines)
     result = instruction.fragments["result"]

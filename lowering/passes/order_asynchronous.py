@@ -37,10 +37,6 @@ def order_asynchronous(kernel: KernelGraph, loop: Loop) -> Body:
     (wait,), (release,), (advance,) = (find(loop.body, kind) for kind in (Await, Release, Let))
     assert isinstance(wait, Await) and isinstance(release, Release)
     demand = Demand([node for node in loop.body if node.reads or node.writes])
-    if not instruction.reads_shared:  # it needs no waiting for: other waves cover each one's latency
-        work = demand.take(multiplies)
-        copies, rest = ([node for node in work if isinstance(node, Copy) == wanted] for wanted in (True, False))
-        return (replace(loop, body=(wait, *copies, *with_shortcut(kernel, rest), release, advance)),)
     along_k = kernel.fragments[multiplies[0].b.frame].registers
     steps = tuple(digit for digit in without(along_k, instruction.fragments["b"].registers) if digit.axis == "k")
     tiles = without(kernel.fragments[OUTPUT].registers, instruction.fragments["result"].registers)

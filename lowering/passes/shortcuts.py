@@ -9,13 +9,13 @@ from roller.ops.expr import var
 
 
 def with_shortcut(kernel: KernelGraph, nodes: Sequence[Node]) -> list[Node]:
-    """The same nodes, with their conversions done the short way where the scales allow."""
+    """The same conversions, done the short way where the scales allow."""
     conversions = [node for node in nodes if isinstance(node, Compute)]
     forms = {(node.op, node.result.dtype, *(x.dtype for x in node.arguments)) for node in conversions}
     limit = kernel.target.shortcuts.get(forms.pop()) if len(forms) == 1 else None
     scales = [(x, x.at(node.elements)) for node in conversions if isinstance(x := node.arguments[-1], Register)]
-    if limit is None or len(scales) < len(conversions):
+    if limit is None or len(scales) < len(nodes):
         return list(nodes)
     exceeds = var("huge_scale", 2)
-    short = tuple(replace(node, op="mul_by_modest") if isinstance(node, Compute) else node for node in nodes)
+    short = tuple(replace(node, op="mul_by_modest") for node in conversions)
     return [AnyAbove(exceeds, tuple(dict.fromkeys(scales)), limit), If((exceeds, 1), short, tuple(nodes))]

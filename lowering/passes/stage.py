@@ -34,10 +34,10 @@ def stage_operands(kernel: KernelGraph) -> KernelGraph:
     kernel = kernel.edited()
     instruction = find(loop.body, Multiply)[0].instruction
     assert instruction
-    if not instruction.has_producers:
+    if not instruction.reads_shared:
         return stage_in_lockstep(kernel)
     kernel.producer_waves = kernel.target.producer_waves
-    for role in "ba" if instruction.reads_shared else "":
+    for role in "ba":
         _stage_for_matrix_unit(kernel, role)
     for load in loads_of(kernel):
         if load.frame in ("a", "b", "scale_a", "scale_b"):

@@ -20,7 +20,7 @@ from roller.ops.layout import Layout
 @lru_cache(1024)
 def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
     """The earlier jobs, and the job that reads what they leave."""
-    if job.parameters.rewrite_operands is False or not instruction_of(job, target).has_producers:
+    if job.parameters.rewrite_operands is False or not instruction_of(job, target).reads_shared:
         return (), job
     columns = "a" if job.parameters.swap_operands else "b"
     asked = {side for side in "ab" if getattr(job.parameters, f"load_path_{side}")}

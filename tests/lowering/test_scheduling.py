@@ -80,9 +80,8 @@ def test_a_row_does_not_depend_on_its_batch(target):
 
 @pytest.mark.targets("sm_90a")
 @pytest.mark.parametrize(("a", "b"), [("bf16", "bf16"), ("bf16", "mxfp4"), ("mxfp8", "mxfp8"), ("fp16", "fp8")])
-@pytest.mark.parametrize("instruction", [{"wave_m": 8, "wave_n": 16}, {"wave_m": 16, "wave_n": 64}])
-def test_few_rows_by_warps_and_by_warpgroups(target, a, b, instruction):
-    check(gemm(a, b, out="bf16"), target, sizes=(13, 200, 1184), **instruction)
+def test_few_rows(target, a, b):
+    check(gemm(a, b, out="bf16"), target, sizes=(13, 200, 1184))
 
 
 def test_thin_tiles_of_folded_operands(target):
