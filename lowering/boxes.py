@@ -92,6 +92,7 @@ class Box(CopyInstruction):
 @dataclass(frozen=True)
 class BoxCopy(CopyInstruction):
     name: str
+    granule: int = CHUNK_BYTES  # the bytes that rows and their strides come in; if fewer, 6-bit values fit too
 
     def match(
         self,
@@ -103,7 +104,9 @@ class BoxCopy(CopyInstruction):
     ) -> Box | None:
         """The box for a tile that lies as `shared` does. No box covers the digits `excluded`."""
         dtype, span = memory.dtype, shared.swizzle.modulus * CHUNK_BYTES
-        if dtype.bits == 6 or memory.alignment % CHUNK_BYTES or shared.swizzle.line_bytes != 128:
+        if dtype.bits == 6 and self.granule == CHUNK_BYTES:
+            return None
+        if memory.alignment % self.granule or shared.swizzle.line_bytes != 128:
             return None
         sides: list[_Side] = []
         covers: list[Digit] = []
@@ -119,12 +122,12 @@ class BoxCopy(CopyInstruction):
             return None
         _add_outer_sides(sides, without(strides.low, covers), strides)
         inner_bytes, box_bytes = (n * dtype.bits // 8 for n in (sides[0].box, count(covers)))
-        if len(sides) > _MOST_AXES or inner_bytes % CHUNK_BYTES or (span > CHUNK_BYTES and inner_bytes != span):
+        if len(sides) > _MOST_AXES or inner_bytes % self.granule or (span > CHUNK_BYTES and inner_bytes != span):
             return None
         if len(covers) < len(shared.order) and box_bytes % shared.alignment:
             return None
         steps = [side.stride * dtype.bits for side in sides[1:]]
-        if any(known_factor(bits) % (CHUNK_BYTES * 8) for bits in (*steps, strides.start * dtype.bits)):
+        if any(known_factor(bits) % (self.granule * 8) for bits in (*steps, strides.start * dtype.bits)):
             return None
         element_bits = max(dtype.bits, 8, inner_bytes * 8 // _LONGEST_SIDE)
         extents: list[Index] = []

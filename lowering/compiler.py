@@ -18,6 +18,7 @@ from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.nvidia.machine import NvidiaMachine
 from roller.lowering.parameters import Parameters
 from roller.lowering.passes import PASSES, Pass
+from roller.lowering.passes.paths import path_taken
 from roller.lowering.passes.translate import translate
 from roller.lowering.planning import Stage, plan
 from roller.lowering.symbols import Symbols
@@ -64,15 +65,8 @@ class Kernel:
     @property
     def paths(self) -> dict[str, str]:
         """How each tensor, by name, really moves."""
-        found = {}
-        for copy in find(self.graph.body, Copy):
-            for view in copy.views:
-                if isinstance(view.memory, Memory):
-                    how = copy.instruction.label if copy.instruction else "per lane"
-                    found[view.memory.name.lstrip("\0")] = how + " to LDS" * copy.frame.endswith(".copy") * (
-                        not copy.is_asynchronous
-                    )
-        return found
+        views = ((copy, view.memory) for copy in find(self.graph.body, Copy) for view in copy.views)
+        return {memory.name.lstrip("\0"): path_taken(copy) for copy, memory in views if isinstance(memory, Memory)}
 
     @property
     def parameters(self) -> dict[str, Any]:

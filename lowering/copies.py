@@ -83,7 +83,7 @@ class PerLane(CopyInstruction):
 
     @property
     def label(self) -> str:
-        return "per lane" + " with whole addresses" * self.flat
+        return "per lane"
 
     def vectorise(self, copy: Copy, fragment: Fragment) -> tuple[Copy, Digits] | None:
         if not isinstance(register := copy.destination, Register):
@@ -133,7 +133,7 @@ class LoadToShared(CopyInstruction):
 
     @property
     def label(self) -> str:
-        return f"{self.size_bytes} bytes for each lane, straight to LDS"
+        return f"{self.size_bytes} bytes per lane"
 
     def vectorise(self, copy: Copy, fragment: Fragment) -> tuple[Copy, Digits] | None:
         source, destination = copy.source, copy.destination
@@ -184,6 +184,12 @@ class LaneExchange(CopyInstruction):
                 ends: dict[str, Any] = {"destination" if self.stores else "source": moved}
                 return replace(copy, instruction=self, **ends), chosen
         return None
+
+
+def uses_buffer(copy: Copy) -> bool:
+    """Whether a per-lane access goes through a buffer, on a target that has them."""
+    view, is_flat = copy.views[0], isinstance(copy.instruction, PerLane) and copy.instruction.flat
+    return view.is_global and not is_flat and fits_buffer(view)
 
 
 def per_lane(copy: Copy, candidates: Digits) -> Digits:

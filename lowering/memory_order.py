@@ -1,6 +1,7 @@
 """In what order a tile's elements lie in global memory, and how threads share a tile so as to follow it."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import takewhile
 
 from roller.lowering.control import Copy, View
@@ -16,6 +17,7 @@ SECTOR_BYTES = 32  # the least that memory moves
 _LARGE_SIZE = 3 << 14  # stands in for sizes and strides, which are known only at launch
 
 
+@lru_cache(1024)
 def order_of(address: Index, tile: Digits) -> Digits:
     """The digits that an address depends on, by how far one step of each moves it."""
     origin = dict.fromkeys(variables(address), _LARGE_SIZE)

@@ -15,7 +15,7 @@ from roller.lowering.rewrites.fold import (
     with_own_survey,
 )
 from roller.lowering.rewrites.interleave import interleave
-from roller.lowering.rewrites.relayout import relayout
+from roller.lowering.rewrites.relayout import converted_first, relayout
 from roller.lowering.rewrites.widen import widen
 from roller.lowering.symbols import Symbols
 from roller.lowering.target import Target
@@ -56,7 +56,9 @@ class _Planner:
 
     def product(self, job: Job) -> tuple[tuple[Job, ...], Job]:
         """The jobs that rewrite a product's operands, and the product's own."""
-        makers, job = relayout(with_defaults(widen(job, self.target), self.target, self.symbols), self.target)
+        converters, job = converted_first(widen(job, self.target), self.target)
+        makers, job = relayout(with_defaults(job, self.target, self.symbols), self.target)
+        makers += converters
         if job.parameters.number("mac_m") <= _FOLDS_FROM:  # few rows: thin tiles end sooner
             thin = Parameters(mac_m=1, mac_n=_THIN_TILE)
             makers = tuple(replace(x, parameters=thin) if x.size("m") == job.size("m") else x for x in makers)
@@ -70,7 +72,7 @@ class _Planner:
         return min(self._rows_per_matrix(job), cols) > _FOLDS_FROM and depth * batch > 0
 
     def folded(self, job: Job) -> list[Stage]:
-        parts = fold(job)
+        parts = fold(job, self.target)
         rewrites = "all" if self._rows_per_matrix(job) >= _FOLDS_ONCE_FROM else None
         fast_makers, fast = self.product(
             replace(parts.fast, parameters=job.parameters.completed(rewrite_operands=rewrites))

@@ -46,9 +46,12 @@ class Expr:
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...], constant: int = 0) -> None:
         self.terms, self.constant = terms, constant
-        self.low = constant + sum(c * (a.low if c > 0 else a.high) for a, c in terms)
-        self.high = constant + sum(c * (a.high if c > 0 else a.low) for a, c in terms)
-        self._hash = hash((terms, constant))
+        low = high = mixed = constant
+        for atom, c in terms:
+            low += c * (atom.low if c > 0 else atom.high)
+            high += c * (atom.high if c > 0 else atom.low)
+            mixed = hash((mixed, atom._hash, c))
+        self.low, self.high, self._hash = low, high, hash(mixed)
 
     def __hash__(self) -> int:
         return self._hash
@@ -153,8 +156,9 @@ def known_factor(x: Index) -> int:
 def partition(x: Index, names: Iterable[str]) -> tuple[Index, Index]:
     """`x` as a sum of two: the terms that use one of the variables, and the rest."""
     chosen = frozenset(names)
-    using = from_terms(term for term in terms_of(x) if term[0].variables & chosen)
-    return using, x - using
+    using = tuple(term for term in terms_of(x) if term[0].variables & chosen)
+    others = tuple(term for term in terms_of(x) if not term[0].variables & chosen)
+    return Expr(using) if using else 0, Expr(others, constant_of(x)) if others else constant_of(x)
 
 
 def ceil_div(x: Any, divisor: Any) -> Any:

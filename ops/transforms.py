@@ -117,6 +117,9 @@ class Edge:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
+    def __hash__(self) -> int:
+        return hash(self.outputs)  # graphs of edges are copied often, and hashing a transform is slow
+
 
 def walk(edges: Iterable[Edge], known: Mapping[str, Any]) -> dict[str, Any]:
     """The coordinate in every dimension of a chain of edges, from those that it starts with."""

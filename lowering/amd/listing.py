@@ -27,7 +27,7 @@ _PLAIN_MULTIPLY = re.compile(r"v_(?:pk_|dual_)?fma")
 
 
 def main_loop(assembly: str) -> list[str]:
-    """The instructions of the loop with the most multiplies, of those that hold no other such loop."""
+    """The loop with the most multiplies, of the innermost ones. A far sparser one is a fallback."""
     labels: dict[str, int] = {}
     ends: dict[int, int] = {}  # by the loop's start
     for found in _LABEL_OR_BRANCH.finditer(assembly):
@@ -38,7 +38,9 @@ def main_loop(assembly: str) -> list[str]:
     multiply = _MULTIPLY if _MULTIPLY.search(assembly) else _PLAIN_MULTIPLY
     loops = {(start, end): n for start, end in ends.items() if (n := len(multiply.findall(assembly, start, end)))}
     innermost = [a for a in loops if not any(a != b and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
-    return _INSTRUCTION.findall(assembly, *max(innermost, key=loops.__getitem__, default=(0, 0)))
+    density = {(start, end): loops[start, end] / (end - start) for start, end in innermost}
+    dense = (loop for loop in innermost if 2 * density[loop] >= max(density.values()))
+    return _INSTRUCTION.findall(assembly, *max(dense, key=loops.__getitem__, default=(0, 0)))
 
 
 def instruction_mix(instructions: Sequence[str]) -> dict[str, int]:

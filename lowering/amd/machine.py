@@ -1,13 +1,14 @@
 """AMD's instruction forms and synchronisation."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from roller.lowering.amd import matrix, tensor_copy
 from roller.lowering.amd.numbers import AmdNumbers
 from roller.lowering.amd.tables import AmdTarget
 from roller.lowering.boxes import Box
 from roller.lowering.control import Barrier, Copy, Multiply, View, find
-from roller.lowering.copies import LaneExchange, LoadToShared, PerLane, byte_offset, fits_buffer
+from roller.lowering.copies import LaneExchange, LoadToShared, byte_offset, uses_buffer
 from roller.lowering.emit.bits import Piece
 from roller.lowering.emit.builder import I32, I64, TRUE, Value, integer
 from roller.lowering.emit.emitter import LOOP_METADATA
@@ -23,6 +24,7 @@ _BUFFER_FLAGS = {True: 0x27000, False: 0x31027000}  # for CDNA, and for the othe
 _BUFFER_BYTES = 2**31 - 1  # so an offset with its top bit set is out of range
 _OUT_OF_RANGE = 1 << 31
 _IMMEDIATE = 4096
+_LARGEST_CONSTANT = 2**27
 _SHARED_IMMEDIATE = 1 << 16
 _MOST_PENDING = 63
 _UNUSED_INPUTS = (
@@ -34,6 +36,17 @@ _ZEROS = "@zeros = internal addrspace(1) constant [16 x i8] zeroinitializer, ali
 # LLVM would wait for all loads to LDS before any read of it. We count those waits, and say that the two never alias.
 _SCOPES = '!2 = !{!"lds"}\n!3 = !{!"filled", !2}\n!4 = !{!"read", !2}\n!5 = !{!3}\n!6 = !{!4}'
 _FILLS, _READS = ", !alias.scope !5, !noalias !6", ", !alias.scope !6, !noalias !5"
+
+
+@lru_cache(1024)
+def _parted(offset: Index) -> tuple[Index, Index, Index]:
+    """Into a buffer instruction's vector offset, its scalar offset, and what moves its base."""
+    by_lane, shared = partition(offset, ["lane"])
+    steady = partition(shared, ["k.tile"])[1]  # the rest moves the base, once for all of a step's loads
+    small = [(atom, c) for atom, c in terms_of(steady) if atom.low >= 0 and c > 0]
+    while highest(from_terms(small)) >= 2**30 - _LARGEST_CONSTANT:
+        small.remove(max(small, key=lambda term: term[0].high * term[1]))
+    return by_lane, from_terms(small), shared - from_terms(small)
 
 
 class AmdMachine(Machine):
@@ -106,45 +119,47 @@ class AmdMachine(Machine):
     def access_metadata(self, view: View) -> str:
         return _READS if view.is_shared else ""
 
-    def _uses_buffer(self, copy: Copy) -> bool:
-        view = copy.views[0]
-        is_flat = isinstance(copy.instruction, PerLane) and copy.instruction.flat
-        return view.is_global and not is_flat and fits_buffer(view)
-
     def _buffer(self, copy: Copy, start: int, when: Value, immediate: bool) -> tuple[Value, Value, Value]:
         """A resource and the vector and scalar offsets. Bounds that all lanes share cost no vector instruction."""
         code, indices, view = self.code, self.indices, copy.views[0]
         assert view.memory
-        by_lane, shared = partition(byte_offset(view.offset, view.memory.dtype) + start, ["lane"])
-        steady = partition(shared, ["k.tile"])[1]  # the rest moves the base, once for all of a step's loads
-        small = [(atom, c) for atom, c in terms_of(steady) if atom.low >= 0 and 0 <= atom.high * c < 2**29]
-        while highest(from_terms(small)) >= 2**30 - 2**27:
-            small.remove(max(small, key=lambda term: term[0].high * term[1]))
-        constant = constant_of(shared) if 0 <= constant_of(shared) < 2**27 else 0
-        scalar: Index = from_terms(small, constant)
+        offset = byte_offset(view.offset, view.memory.dtype) + start
+        by_lane, scalar, far = _parted(offset - constant_of(offset))
+        constant = constant_of(offset) if 0 <= constant_of(offset) < _LARGEST_CONSTANT else 0
         folded = constant % _IMMEDIATE if immediate else 0
         # An operand's lines are tested once, ahead of the K loop, into a register that it needs anyway.
         apart = {"lane"} if copy.frame == OUTPUT else {"lane", "m.tile", "n.tile"}
         each = [bound for bound in view.bounds if apart & variables(bound[0])]
         alike = [bound for bound in view.bounds if bound not in each]
-        base = code.advance(self.base(view.memory), indices.value(shared - scalar, I64))
+        base = code.advance(self.base(view.memory), indices.value(far + (constant_of(offset) - constant), I64))
         size = code.select(indices.holds(alike), integer(_BUFFER_BYTES, I64), 0)
         flags = integer(_BUFFER_FLAGS[self.target.is_cdna])
         resource = code.call(_BUFFER, "llvm.amdgcn.make.buffer.rsrc.p8.p1", base, integer(0, "i16"), size, flags)
         vector = code.select(code.both(indices.holds(each), when), indices.value(by_lane, I32), _OUT_OF_RANGE)
-        return resource, code.op("add nuw", vector, folded) if folded else vector, indices.value(scalar - folded, I32)
+        return (
+            resource,
+            code.op("add nuw", vector, folded) if folded else vector,
+            indices.value(scalar + (constant - folded), I32),
+        )
 
     def load_part(self, copy: Copy, start: int, size: int, when: Value) -> Value:
         view, kind = copy.views[0], self.access_type(size)
         if view.is_shared and not view.bounds:  # volatile, or LLVM would join reads into forms with other conflicts
             return self.code.effect(kind, f"load volatile {kind}, {self.pointer(view, start)}, align {size}{_READS}")
-        if not self._uses_buffer(copy):
+        if not uses_buffer(copy):
             return super().load_part(copy, start, size, when)
         function = f"llvm.amdgcn.raw.ptr.buffer.load.{matrix.mangled(kind)}"
         return self.code.call(kind, function, *self._buffer(copy, start, when, immediate=True), integer(0), pure=False)
 
+    def store(self, copy: Copy, words: Sequence[Value], size_bytes: int, when: Value) -> None:
+        if copy.frame == OUTPUT and len(words) == len(copy.elements) > 1 and holds_sums_apart(self.kernel):
+            # LLVM would gather several instructions' sums in registers of their own kind, and may have none to spare.
+            gathers = copy.elements[1] - copy.elements[0] != self.kernel.fragments[OUTPUT].registers[0].step
+            words = [self.code.asm([I32], "", "=v,0", word, pure=True)[0] if gathers else word for word in words]
+        super().store(copy, words, size_bytes, when)
+
     def store_part(self, copy: Copy, start: int, size: int, value: Value, when: Value) -> None:
-        if not self._uses_buffer(copy):
+        if not uses_buffer(copy):
             super().store_part(copy, start, size, value, when)
             return
         address = self._buffer(copy, start, when, immediate=True)

@@ -26,7 +26,7 @@ class AmdNumbers(Numbers):
         source, scales = dtypes[0], list(dtypes[1:])
         if op.startswith(TRADE):
             return self._traded(operands[0], source.bits, [int(word) for word in op.split()[1:]])
-        if source is FP4 and (op == "fold" or (op == "convert" and result in (FP8, BF8))):
+        if source is FP4 and (op == "fold" or (op == "convert" and result in self._names)):
             shifts = operands[1] if op == "fold" else [None] * len(operands[0])
             return [self._looked_up(x, result, shift) for x, shift in zip(operands[0], shifts, strict=True)]
         is_exact = (op, scales) in (("mul", [E8M0]), ("convert", [])) and source.is_float and source.bits <= 8
@@ -70,6 +70,8 @@ class AmdNumbers(Numbers):
                 high = code.op("add", code.op("mul", step, _BYTES), high)
             magnitudes = code.op("and", code.op("lshr", word, bit % 8), 7 * _BYTES)
             signs = code.op("and", code.op("shl", word, 4 - bit % 8), 0x80 * _BYTES)
+            if dtype.nan == "negative_zero":  # the sum carries into the sign's place unless the magnitude is zero
+                signs = code.op("and", signs, code.op("add", magnitudes, 0x7F * _BYTES))
             code.known[key] = code.op("or", self._permute(low, high, magnitudes), signs)
         return Piece(code.known[key], bit // 8 * 8)
 

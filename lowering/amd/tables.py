@@ -104,7 +104,7 @@ GFX1250 = AmdTarget(
     matrix=(*wmma_gfx1250(), plain_fma(32)),
     copies=(
         *(LoadToShared(size, checks_bounds=False) for size in (16, 8, 4)),
-        BoxCopy("tensor.load.to.lds"),
+        BoxCopy("tensor.load.to.lds", granule=4),
         LaneExchange("ds.load.tr16.b128", 16, 8, lambda lane, at: (lane // 8 * 8 + at, lane % 8)),
         LaneExchange(
             "ds.load.tr8.b64",

@@ -33,7 +33,7 @@ def idle_setting(job: Job, target: Target, parameters: Parameters) -> str | None
         on += [name for name in ("prefetch", "lds_swizzle_mode") if name in given]
     direct = [side for side in "ab" if str(given.get(f"load_path_{side}")).endswith("ToVGPR")]
     staged_scales = [side for side in scaled if not str(given.get(f"load_scale_path_{side}")).endswith("ToVGPR")]
-    product, threads = job.products[0], parameters.number("workgroup_size_x") * parameters.number("workgroup_size_y")
+    product, threads = job.products[0], parameters.threads
     rules: list[tuple[object, tuple[str, ...], str]] = [
         (target.vendor != "amd", _AMD_ONLY, "is a parameter of AMD's kernels alone"),
         (parameters.prefetch is False, (*_PIPELINE, "stages"), "needs prefetch"),

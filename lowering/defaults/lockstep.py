@@ -6,17 +6,19 @@ from itertools import islice, product
 from roller.lowering.copies import WIDEST_ACCESS, LoadToShared
 from roller.lowering.defaults.model import operand_bytes, stage_bytes
 from roller.lowering.defaults.splits import with_splits
-from roller.lowering.job import Job
+from roller.lowering.job import Job, Read, reads_of
 from roller.lowering.matching import sides, takes_scales
 from roller.lowering.parameters import Parameters
 from roller.lowering.target import MatrixInstruction, Target
+from roller.ops.expr import known_factor, variables
 
 # Each with its waves along m and n.
 _TILES = ((256, 256, 2, 2), (256, 128, 2, 2), (128, 128, 2, 2), (64, 64, 2, 2), (32, 128, 1, 4), (16, 64, 1, 4))
 _FMA_TILES = ((64, 64, 4, 2), (32, 32, 2, 2))
 _OTHER_WAVES = ((4, 2), (4, 1), (2, 1), (1, 2), (1, 1))  # for tiles that the usual ones do not divide
 _LINE_BYTES = 128  # of the caches
-_OTHER_REGISTERS = 56
+_MOST_LOADS_IN_A_LINE = 32
+_OTHER_REGISTERS = 40
 
 
 def lockstep_candidates(
@@ -48,15 +50,38 @@ def lockstep_candidates(
 
 def _scheduled(job: Job, target: Target, instruction: MatrixInstruction, tile: Parameters) -> Iterator[Parameters]:
     number, asked = tile.number, job.parameters
-    threads = number("workgroup_size_x") * number("workgroup_size_y")
-    sums = number("mac_m") * number("mac_n") * len(job.products) // threads
-    # With one wave on each matrix unit, a step of one instruction is too short to pay for moving LDS addresses on.
-    is_short = target.holds_apart(sums, threads) and number("mac_k") == instruction.shape[2] and instruction.block
-    if is_short and asked.prefetch is not False and asked.stages in (None, 2) and sums == target.operand_registers:
-        tile = tile.completed(unroll_k=2)
+    sums = _sums(job, tile)
+    if sums == target.operand_registers and _is_asynchronous(target, instruction, asked) and _takes_two_stages(asked):
+        # Unrolled, stages have fixed addresses. That pays where a step is short, or transposed reads need many.
+        transposed = any(_runs_across_k(read) for side in sides(job.products[0]) for read in reads_of(side.data))
+        if number("mac_k") == instruction.shape[2] or transposed:
+            tile = tile.completed(unroll_k=2, stages=2)
     options = with_splits(tile, persistent=False)
     # Adding partial sums up needs some spare registers of their kind.
     yield from islice(options, 1) if 0 < target.operand_registers <= sums else options
+
+
+def _sums(job: Job, tile: Parameters) -> int:
+    """That each thread holds."""
+    held = tile.number("mac_m") * tile.number("mac_n") * tile.number("workgroup_size_z") * len(job.products)
+    return held // tile.threads
+
+
+def _is_asynchronous(target: Target, instruction: MatrixInstruction, asked: Parameters) -> bool:
+    """Whether the operands are likely to go straight to shared memory."""
+    paths = (asked.load_path_a, asked.load_path_b)
+    can = any(isinstance(entry, LoadToShared) and entry.size_bytes == WIDEST_ACCESS for entry in target.copies)
+    return can and all(dtype.bits != 6 for dtype in instruction.types) and "ViaVGPR" not in str(paths)
+
+
+def _takes_two_stages(asked: Parameters) -> bool:
+    staged = not any(str(path).endswith("ToVGPR") for path in (asked.load_path_a, asked.load_path_b))
+    return staged and asked.prefetch is not False and not asked.prefetch_in_flight and asked.stages in (None, 2)
+
+
+def _runs_across_k(read: Read) -> bool:
+    place = read.place
+    return "k" not in variables(place.row if place.memory.layout.transposed else place.col)
 
 
 def _is_wanted(job: Job, target: Target, instruction: MatrixInstruction) -> bool:
@@ -77,6 +102,10 @@ def _tiles(asked: Parameters, target: Target, is_fma: bool) -> list[tuple[int, i
         eight_waves = [(mac_m, mac_n, 4, 2) for mac_m, mac_n, *_ in tiles[:4]]
         tiles = eight_waves if asked.ping_pong else eight_waves[:2] + tiles[2:]
     misfits = [size and size % (32 * 2) for size in (asked.mac_m, asked.mac_n)]
+    if (waves := asked.number("workgroup_size_x") // target.wave_size) & (waves - 1):
+        tiles = [(mac_m // waves_m * waves, mac_n, waves, waves_n) for mac_m, mac_n, waves_m, waves_n in tiles]
+    if (waves := asked.number("workgroup_size_y")) & (waves - 1):
+        tiles = [(mac_m, mac_n // waves_n * waves, waves_m, waves) for mac_m, mac_n, waves_m, waves_n in tiles]
     if any(misfits):
         tiles += [(size, size, *waves) for size, waves in product((64, 128), _OTHER_WAVES)]
     return tiles
@@ -85,16 +114,11 @@ def _tiles(asked: Parameters, target: Target, is_fma: bool) -> list[tuple[int, i
 def _depth(job: Job, target: Target, instruction: MatrixInstruction, tile: Parameters) -> int:
     """Whole cache lines of every row, as far as shared memory and the registers allow; 0 if the tile is too large."""
     asked, number = job.parameters, tile.number
-    is_asynchronous = LoadToShared(WIDEST_ACCESS).label in (entry.label for entry in target.copies) and not any(
-        dtype.bits == 6 or "ViaVGPR" in str(path)
-        for dtype, path in zip(instruction.types, (asked.load_path_a, asked.load_path_b), strict=True)
-    )
+    is_asynchronous = _is_asynchronous(target, instruction, asked)
     stages = asked.stages or (number("prefetch_in_flight") + 1 if is_asynchronous or asked.ping_pong else 1)
     waves = (max(number("workgroup_size_x") // target.wave_size, 1), number("workgroup_size_y"))
-    threads, lines = number("workgroup_size_x") * waves[1], (number("mac_m"), number("mac_n"))
-    room = target.registers_beside(
-        lines[0] * lines[1] * len(job.products) // threads, threads * number("workgroups_per_cu")
-    )
+    threads, lines, sharers = tile.threads, (number("mac_m"), number("mac_n")), number("workgroup_size_z")
+    room = target.registers_beside(_sums(job, tile), threads * number("workgroups_per_cu"))
     operands = zip(operand_bytes(job), lines, waves, strict=True)
     held = (
         sum(max(stored, taken) * extent / sharing for (stored, taken), extent, sharing in operands) / target.wave_size
@@ -102,11 +126,14 @@ def _depth(job: Job, target: Target, instruction: MatrixInstruction, tile: Param
 
     def fits(depth: int) -> bool:
         stage = stage_bytes(job, tile.completed(mac_k=depth))
-        registers = (held * depth + (0 if is_asynchronous else stage / threads)) / 4 + _OTHER_REGISTERS
+        registers = (held * depth / sharers + (0 if is_asynchronous else stage / threads)) / 4 + _OTHER_REGISTERS
         return stage * stages * number("workgroups_per_cu") <= target.shared_bytes and registers <= room
 
     narrowest = min(x.dtype.bits for side in sides(job.products[0]) for x in (side.data.inputs or (side.data,))[:1])
-    depth = max(1 << (_LINE_BYTES * 8 // narrowest).bit_length() - 1, instruction.shape[2])
-    while depth > instruction.shape[2] and not fits(depth):
+    least = instruction.shape[2] * sharers
+    depth = 1 << (_LINE_BYTES * 8 // narrowest).bit_length() - 1
+    # Where K may end within a vector, loads are narrower, and a step of the usual depth would have very many.
+    depth = max(min(depth, _MOST_LOADS_IN_A_LINE * (known_factor(job.size("k")) or depth)), least)
+    while depth > least and not fits(depth):
         depth //= 2
     return depth if fits(depth) or asked.mac_m or asked.mac_n or max(lines) <= 64 else 0

@@ -79,7 +79,8 @@ def swizzled(
             (digit, key)
             for digit in within_banks
             for key in by_lane
-            if weights[key] > weights[digit] and digit not in changed | keys and key not in changed
+            if weights[key] > weights[digit] and digit not in keys and key not in changed
+            if (digit, key) not in shared.crossed
         ]
         costs = {pair: _cost(target, shared, crossed(*pair)) for pair in pairs}
         best = min(costs, key=costs.__getitem__, default=None)

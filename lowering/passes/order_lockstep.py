@@ -7,6 +7,7 @@ tile, and reads the first of that into registers which it has finished with.
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import IntEnum
+from itertools import chain
 from math import ceil
 
 from roller.lowering.control import (
@@ -57,6 +58,7 @@ class _Step:
         self.length = len(self.table.steps)
         self.placed: list[tuple[int, Rank, Node]] = []
         self.taken: set[int] = set()
+        self.first_loads: dict[int, list[Node]] = {}  # by the step that they serve, as the loop would issue them
         self.before: list[Node] = []
         self.after: list[Node] = []
         self.prefetches = self.parameters.prefetch is not False
@@ -85,7 +87,7 @@ class _Step:
             self._place_ring([load for load in self.table.loads if load.copy.views[0].is_shared])
         self.placed.sort(key=lambda entry: entry[:2])
         body = (*_pinned(node for _, _, node in self.placed), *find(self.loop.body, Let))
-        return *_pinned(self.before), replace(self.loop, body=body), *self.after
+        return *_pinned(chain(*self.first_loads.values(), self.before)), replace(self.loop, body=body), *self.after
 
     def _place(self, time: int, rank: Rank, nodes: Iterable[Node]) -> None:
         self.placed += ((time, rank, node) for node in nodes)
@@ -114,7 +116,8 @@ class _Step:
         """What follows the last use of a load that runs `depth` steps ahead, through as many sets of registers."""
         sets = [load.register, *(replace(load.register, name=f"{load.register}.ahead{i}") for i in range(1, depth))]
         for steps, register in enumerate(sets):
-            self.before += substitute([replace(load.copy, destination=register)], {"k.tile": self.loop.start + steps})
+            first = replace(load.copy, destination=register)
+            self.first_loads.setdefault(steps, []).extend(substitute([first], {"k.tile": self.loop.start + steps}))
         moves = [Compute(sets[i], "convert", (sets[i + 1],), load.copy.elements) for i in range(depth - 1)]
         return [*moves, *substitute([replace(load.copy, destination=sets[-1])], {"k.tile": self.loop.variable + depth})]
 

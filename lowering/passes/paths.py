@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from roller.lowering.boxes import Box
 from roller.lowering.control import Copy, Node, Register, View, find
-from roller.lowering.copies import PerLane
+from roller.lowering.copies import PerLane, uses_buffer
 from roller.lowering.fragments import Digits, digits, without
-from roller.lowering.kernel_graph import KernelGraph
+from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.memory_order import copy_fragment, memory_order
 from roller.lowering.passes.staging import shared_view
 from roller.lowering.shared import Shared
@@ -24,6 +25,22 @@ def path_of(kernel: KernelGraph, load: Copy) -> tuple[str, str | None]:
     is_scale = load.frame.startswith("scale") or (kernel.tile("k") > 1 and digits("k", 2)[0] not in order)
     name = f"load_{'scale_' * is_scale}path_{load.frame[-1]}"
     return name, getattr(kernel.parameters, name)
+
+
+def path_taken(copy: Copy) -> str:
+    """For a vectorised Copy from or to a tensor: rocRoller's name for its path, and how it moves."""
+    instruction, how = copy.instruction, copy.instruction.label if copy.instruction else "per lane"
+    loads = copy.views[0].is_global and not isinstance(copy.source, Register)
+    kind = "Buffer" if uses_buffer(copy) else "Global"
+    if copy.is_asynchronous:
+        name = (
+            "VGPRToGlobalMemoryViaLDS" if not loads else "TDMToLDS" if isinstance(instruction, Box) else "BufferToLDS"
+        )
+    elif loads:
+        name = f"{kind}To{'LDSVia' * copy.frame.endswith('.copy')}VGPR"
+    else:
+        name = f"VGPRToGlobalMemory{'ViaLDS' * (copy.frame != OUTPUT)}With{kind}"
+    return f"{name} ({how})"
 
 
 def refusal(kernel: KernelGraph, load: Copy, why: str, name: str = "") -> RollerError:

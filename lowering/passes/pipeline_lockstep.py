@@ -64,12 +64,15 @@ def in_lockstep(kernel: KernelGraph, ring: Ring) -> KernelGraph:
             return Acquire(ring, ahead), *at_step(copies, ahead, ring), Commit(ring, ahead)
 
         prologue = [node for ahead in range(lead) for node in filling(ahead, loop.start + ahead)]
-        if loop not in kernel.body and not all(buffer.overlays for buffer in kernel.shared):
+        is_repeated, is_shared = loop not in kernel.body, not all(buffer.overlays for buffer in kernel.shared)
+        if is_repeated and is_shared:
             prologue.insert(0, Barrier())  # the previous tile's results may still be in the ring's bytes
         ahead = filling(step + lead, loop.variable + lead)
         reading = (Await(ring, step), *at_step(read, step, ring), Release(ring, step))
         body = (*(reading + ahead if lead else ahead + reading), Let(step, step + 1))
-        # Copies past the last step fetch nothing that is used, but must land before the ring is filled again.
-        return Let(step, 0), *prologue, Loop(loop.variable, loop.start, loop.stop, body), Barrier(pending=0)
+        # Copies past the last step fetch nothing that is used, but must land before the ring's bytes are used again.
+        landed = [Barrier(kernel.target.wave_size, pending=0)] * is_asynchronous(kernel)
+        after = [Barrier(pending=0)] if is_repeated or is_shared else landed
+        return Let(step, 0), *prologue, Loop(loop.variable, loop.start, loop.stop, body), *after
 
     return kernel.with_k_loop(pipelined)

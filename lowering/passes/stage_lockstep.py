@@ -209,5 +209,6 @@ class _Operand:
     def _box_paddings(self, covered: Digits) -> list[tuple[int, int]]:
         run, pad = self.pad or (AUTOMATIC, AUTOMATIC)
         runs = [x for x in (8, 16, 32, *_PADDED_RUNS) if count(covered) * self.dtype.bits // 8 % x == 0]
+        runs *= self.dtype.bits != 6  # no power of two is a whole number of those
         pads = _PADS if pad == AUTOMATIC else [pad] * (pad % 4 == 0 and pad <= 512)
         return [(x, y) for x in runs for y in pads if run in (AUTOMATIC, x)] + [(0, 0)] * (not (self.pad and run))

@@ -38,7 +38,7 @@ from roller.lowering.target import MatrixInstruction, Target
 from roller.lowering.terms import Term, power_of_two
 from roller.ops.expr import Index, lookup, minimum
 from roller.ops.layout import Layout
-from roller.ops.types import BF8, BOOL, E8M0, FP4, FP8, FP32, INT32, UINT8
+from roller.ops.types import BF8, BF8_FNUZ, BOOL, E8M0, FP4, FP8, FP8_FNUZ, FP32, INT32, UINT8, DataType
 
 BLOCK = 32
 HEADROOM = 13  # the top scale folds to 2^13, and the lowest to 2^-13
@@ -58,17 +58,24 @@ def _folds(side: Side) -> bool:
     return side.data.dtype is FP4 and scale is not None and scale.dtype is E8M0 and constant_in_blocks(scale, BLOCK)
 
 
+def _folded_type(target: Target) -> DataType:
+    """The target's E5M2. Its two kinds hold the same folded values."""
+    return BF8_FNUZ if any(BF8_FNUZ in entry.types for entry in target.matrix) else BF8
+
+
 def can_fold(job: Job, target: Target) -> bool:
     """Whether folding would reach a faster unit than the job gets otherwise."""
     own = [side for product in job.products for side in sides(product)]
-    fit = all(_folds(side) or (not side.scale and side.data.dtype in (FP8, BF8)) for side in own)
-    narrow = [entry for entry in target.matrix if entry.types == (BF8, BF8) and allowed(entry, job.parameters)]
+    dtype = _folded_type(target)
+    family = (FP8, BF8) if dtype is BF8 else (FP8_FNUZ, BF8_FNUZ)
+    fit = all(_folds(side) or (not side.scale and side.data.dtype in family) for side in own)
+    narrow = [entry for entry in target.matrix if entry.types == (dtype, dtype) and allowed(entry, job.parameters)]
     has_use = bool(narrow) and not any(entry.scale_types for entry in narrow)
     return fit and has_use and any(map(_folds, own)) and job.parameters.rewrite_operands is not False
 
 
 @lru_cache(1024)
-def fold(job: Job) -> Folded:
+def fold(job: Job, target: Target) -> Folded:
     raised, relayed = (Memory.temporary(f"{job.name}_{name}", INT32, Layout(), 1, 1) for name in ("flag", "too_wide"))
     surveys: dict[Side, tuple[Job, Read]] = {}
 
@@ -84,7 +91,7 @@ def fold(job: Job) -> Folded:
                 top = Term(surveys[side][1]).bits()
                 lowest = E8M0.bias - HEADROOM
                 shift = (Term(side.scale).bits() + (E8M0.bias - top)).at_least(lowest)
-                operands.append(Apply(BF8, "fold", (side.data, shift.value)))
+                operands.append(Apply(_folded_type(target), "fold", (side.data, shift.value)))
                 tops.append(power_of_two(top))
             else:
                 operands.append(side.data)

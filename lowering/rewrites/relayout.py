@@ -49,6 +49,16 @@ def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
     return makers + more, job
 
 
+def converted_first(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
+    """As `relayout`, on a target with no copy engine to feed: the tile is then chosen for the converted operands."""
+    asked = job.parameters
+    if target.producer_waves or asked.rewrite_operands != "all" or asked.prefetch_scale:
+        return (), job
+    free = [x for x in "ab" if not (getattr(asked, f"load_path_{x}") or getattr(asked, f"load_scale_path_{x}"))]
+    operands = (getattr(product, side) for product in job.products for side in free)
+    return _rewritten(job, {x: (Layout(), 1) for x in operands if not isinstance(x, Read)}, 0)
+
+
 def _rewritten(job: Job, layouts: Mapping[Any, tuple[Layout, int]], first: int) -> tuple[tuple[Job, ...], Job]:
     """`layouts` gives each operand's new layout, and the multiple that k is padded to."""
     makers, reads = [], {}
