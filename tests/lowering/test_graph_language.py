@@ -269,13 +269,19 @@ def test_a_batch_shares_k(target):
     check(gemm("fp16", batch=True), target, sizes=sizes, stream_k="standard", num_wgs=4)
 
 
-def test_groups_of_mxfp4_rows_with_swizzled_scales(target):
+@pytest.mark.targets("gfx1201", "sm_90a")
+def test_groups_are_folded_or_fall_back_from_call_to_call(target):
     cmd = Command()
     a = operand(cmd, "A", "mxfp4", "T", scale_layout=(32, 8, 4))
     store(
         cmd, cmd.add(T_Mul(a, operand(cmd, "B", "mxfp4", "N", batch=True), groups=cmd.add(Tensor("offsets", "int32"))))
     )
-    check(cmd, target, sizes={"M": 301, "N": 80, "K": 96, "groups": 3})
+    program, sizes = roller.compile(cmd, target), {"M": 201, "N": 80, "K": 96, "groups": 3}
+    too_wide = make_inputs(cmd, sizes)["scaleB"]
+    too_wide.view(np.uint8)[-1, 0, -1] += 30
+    for inputs in ({}, {"scaleB": too_wide}, {}):
+        check(program, sizes=sizes, inputs=inputs)
+    assert len(program.variants[0].main.graphs) == 2
 
 
 def test_groups_may_end_within_a_block_of_scales_or_a_byte(target):
