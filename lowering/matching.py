@@ -79,7 +79,7 @@ def instruction_of(job: Job, target: Target) -> MatrixInstruction:
     for instruction in target.matrix:
         fits = shape_in(instruction, swapped) == (parameters.wave_m, parameters.wave_n, parameters.wave_k)
         if fits and takes_both(instruction, own):
-            return instruction
+            return instruction.summing_in(product.dtype)
     raise RollerError(
         f"{target.name} has no matrix instruction for {product.a.dtype} x {product.b.dtype} with {parameters}"
     )

@@ -1,7 +1,7 @@
 """AMD's matrix instructions: the lane layouts of MFMA and WMMA, and how LLVM's intrinsics take their operands."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from roller.lowering.fragments import REPLICA, Fragment, digits
@@ -21,6 +21,7 @@ class Intrinsic(MatrixInstruction):
     lane: str = "i32"  # the LLVM type of one lane of the vectors a and b
     arguments: str = "a, b, result, i32 0, i32 0, i32 0"
     overloaded: bool = False
+    function: str = ""  # LLVM's name for it, if that is another
 
 
 def _operand(axis: str, lines: int, lanes: int, depth: int, run: int) -> Fragment:
@@ -57,21 +58,33 @@ def mfma_8_bit(*family: DataType) -> Iterator[Intrinsic]:
         yield from mfma(f".{_eight_bit_names((a, b))}", 32, (a, b), "i64", 16)
 
 
-def mfma_scaled() -> Iterator[Intrinsic]:
+def mfma_f8f6f4() -> Iterator[Intrinsic]:
+    """Unscaled and scaled. One intrinsic serves for both: constant zeros as its scales select the first."""
     for (a, b), (size, depth) in product(product(F8F6F4, repeat=2), ((16, 128), (32, 64))):
         fragments = _mfma_fragments(size, depth, (16 if a.bits == 8 else 32, 16 if b.bits == 8 else 32))
-        for role, axis in (("scale_a", "i"), ("scale_b", "j")):
-            fragments[role] = Fragment(digits(axis, size) + digits("k", 64 // size, 32), ())
-        yield Intrinsic(
-            f"mfma.scale.f32.{size}x{size}x{depth}.f8f6f4",
+        stem, operands = f"f32.{size}x{size}x{depth}.f8f6f4", "a, b, result, format_a, format_b"
+        unscaled = Intrinsic(
+            f"mfma.{stem}",
             (size, size, depth),
             (a, b),
             fragments,
             clocks=size * (2 if 8 in (a.bits, b.bits) else 1),
+            arguments=operands + ", i32 0" * 4,
+            overloaded=True,
+            function=f"mfma.scale.{stem}",
+        )
+        yield unscaled
+        blocks = digits("k", 64 // size, 32)
+        scales = {
+            f"scale_{role}": Fragment(digits(axis, size) + blocks, ()) for role, axis in zip("ab", "ij", strict=True)
+        }
+        yield replace(
+            unscaled,
+            name=unscaled.function,
+            fragments=fragments | scales,
             scale_types=((a, E8M0), (b, E8M0)),
             block=32,
-            arguments="a, b, result, format_a, format_b, byte_a, scale_a, byte_b, scale_b",
-            overloaded=True,
+            arguments=f"{operands}, byte_a, scale_a, byte_b, scale_b",
         )
 
 

@@ -35,7 +35,7 @@ def multiply(code: Builder, node: Multiply, operands: Operands) -> list[Piece]:
     arguments = [x for word in entry.arguments.split(", ") for x in given.get(word, _constant(word))]
     (total,), (a,), (b,) = given["result"], given["a"], given["b"]
     suffix = "".join(f".{mangled(x.type)}" for x in (total, a, b) if entry.overloaded)  # LLVM puts it right
-    result = code.call(total.type, f"llvm.amdgcn.{entry.name}{suffix}", *arguments)
+    result = code.call(total.type, f"llvm.amdgcn.{entry.function or entry.name}{suffix}", *arguments)
     return pieces_of([code.bitcast(result, words.type)], sums.bits, len(operands["result"]))
 
 
@@ -54,10 +54,7 @@ def _scale(code: Builder, entry: Intrinsic, role: str, operands: Operands) -> di
         byte = bit // 8
     elif pieces:
         scale = code.bitcast(pack_vector(code, pieces, 8), kind)
-    elif "scale_a" in operands or "scale_b" in operands:
-        # Hardware reads a constant's exponent field, so scales of 1 must sit in a register.
+    else:  # hardware reads a constant's exponent field, so scales of 1 must sit in a register
         ones = integer(int.from_bytes(scale_type.encode([1.0] * length).tobytes(), "little"), kind)
         (scale,) = code.asm([kind], "", "=v,0", ones, pure=True)
-    else:  # zeros on both sides select the unscaled MFMA
-        scale = integer(0)
     return {"scale": scale, "byte": integer(byte), "scale_format": integer(SCALE_FORMATS.index(scale_type))}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from roller.lowering.amd.instructions import mfma, mfma_8_bit, mfma_scaled, wmma_gfx12, wmma_gfx1250
+from roller.lowering.amd.instructions import mfma, mfma_8_bit, mfma_f8f6f4, wmma_gfx12, wmma_gfx1250
 from roller.lowering.boxes import BoxCopy
 from roller.lowering.copies import LaneExchange, LoadToShared
 from roller.lowering.target import MatrixInstruction, Target, plain_fma
@@ -50,7 +50,7 @@ GFX950 = AmdTarget(
     max_registers=512,
     operand_registers=256,
     matrix=(
-        *mfma_scaled(),
+        *mfma_f8f6f4(),
         *mfma_8_bit(FP8, BF8),
         *mfma(".bf16", 32, (BF16, BF16), "bfloat", 16),
         *mfma(".f16", 32, (FP16, FP16), "half", 16),
