@@ -250,7 +250,8 @@ class Program:
         launcher = functools.partial(Launcher, device, binaries, schedule, given_scratch=binding.scratch)
         return timing.seconds_per_call(launcher, device, outputs)
 
-    def _find_plan(self, arguments: dict[str, Any]) -> tuple[Plan | None, list[Any]]:
+    def find_plan(self, arguments: dict[str, Any]) -> tuple[Plan | None, list[Any]]:
+        """The remembered plan for these arguments, with their words; no plan if an array is on the host."""
         key = list(arguments)
         if (words := sign(arguments.values(), key)) is None:
             return None, []
@@ -263,7 +264,7 @@ class Program:
         if positional:
             raise RollerError(f"a program takes its arguments by name: {', '.join(self.interface.names)}")
         stream = arguments.pop(self._stream_keyword, None)
-        plan, words = self._find_plan(arguments)
+        plan, words = self.find_plan(arguments)
         return plan(tuple(arguments.values()), words, stream) if plan else self.run_staged(arguments, stream)
 
     def bind(self, /, **arguments: Any) -> "Bound":
@@ -284,7 +285,7 @@ class Bound:
         except RollerError:
             return  # the rest come with each call
         if arguments.keys() >= program.command.scalars.keys():
-            plan, self._words = program._find_plan(arguments)
+            plan, self._words = program.find_plan(arguments)
             if plan and plan.library.knows_streams:  # other libraries take their arrays to be immutable
                 handle = None if self._stream is None else stream_handle(self._stream)
                 self._result = plan.result(tuple(arguments.values()), plan.complete(self._words, handle))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from roller.data import storing
+from roller.data.arrays import flat_bytes
 from roller.data.bits import pack
 from roller.data.packed import Packed, stored_size
 from roller.data.quantizer import Format, block_major
@@ -19,8 +20,10 @@ from roller.ops.types import UINT8, DataType, data_type
 from roller.program import Program, compile
 from roller.runtime import devices
 from roller.runtime.libraries import library_of, place_of
+from roller.runtime.plan import Plan
 
 Window = tuple[range, range]
+_ALIGNMENT = 16  # bytes; kernels differ with an address's remainder
 
 
 class _Output:
@@ -56,13 +59,25 @@ class Job:
             for name, shape, layout in zip(cmd.tensors, shapes, layouts, strict=True)
         ]
         self._is_empty = 0 in shapes[-1]
+        self._aligned_plan: Plan | None = None
 
     def __call__(self, data: Any) -> list[Packed]:
         made = [output.allocate(data) for output in self._outputs]
         if not self._is_empty:
-            arrays = zip(self._arguments, (data, *made), strict=True)
-            self._program(**{name: Packed.unchecked(array, *form) for (name, form), array in arrays})
+            self._launch([data, *made])
         return [Packed.unchecked(array, *output.form) for array, output in zip(made, self._outputs, strict=True)]
+
+    def _launch(self, arrays: list[Any]) -> None:
+        plan = self._aligned_plan
+        if plan and not (words := list(map(plan.library.address, arrays)))[0] % _ALIGNMENT:
+            plan.launch(words, plan.current_stream())
+            return
+        forms = zip(self._arguments, arrays, strict=True)
+        arguments = {name: Packed.unchecked(flat_bytes(array, name), *form) for (name, form), array in forms}
+        self._program(**arguments)
+        plan, words = self._program.find_plan(arguments)
+        if plan and not words[0] % _ALIGNMENT:
+            self._aligned_plan = plan
 
 
 def copying(source: Packed, layout: Layout, window: Window | None = None, target: str | None = None) -> Job:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from roller.data.arrays import flat_bytes, is_torch
+from roller.data.arrays import is_torch
 from roller.data.packed import Packed
 
 Run = Callable[[Any], list[Packed]]
@@ -20,7 +20,7 @@ def signature(x: Any, *arguments: object) -> Hashable | None:
 
 def repeat(key: Hashable | None, x: Any) -> list[Packed] | None:
     run = _calls.get(key)
-    return run(flat_bytes(x, "the data")) if run else None
+    return run(x) if run else None
 
 
 def run_and_remember(key: Hashable | None, run: Run, source: Packed) -> list[Packed]:

@@ -86,6 +86,7 @@ def test_a_repeated_call_passes_the_same_arguments_without_checking_again(monkey
     monkeypatch.setattr(recall, "_calls", {})
     monkeypatch.setattr(device, "_target", lambda packed: checks.append(packed) or "sm_90a")
     monkeypatch.setattr(Program, "__call__", lambda _, **arguments: calls.append(repr(arguments)))
+    monkeypatch.setattr(Program, "find_plan", lambda *_: (None, []))
     x = torch.empty(2, 64, 128, dtype=torch.bfloat16, device="meta")
     for call in (lambda x: preSwizzle(x, "hipblaslt(bf16)"), lambda x: quantize(x, "fp4", "both")):
         checks.clear()
@@ -147,3 +148,13 @@ def test_torch_tensors_of_any_strides_and_their_shards(torch):
     np.testing.assert_array_equal(got.codes(), expected.codes())
     scales = 120 + raw[:, :8] % 16
     np.testing.assert_array_equal(dequantize(got, torch.from_numpy(scales).cuda()).cpu(), dequantize(expected, scales))
+
+
+@pytest.mark.gpu
+def test_repeated_calls_follow_the_address_and_its_alignment(torch):
+    memory = torch.randn(40 * 128 + 64, device="cuda").bfloat16()
+    for start in (1, 0, 8, 3, 64):
+        x = memory[start : start + 40 * 128].view(40, 128)
+        for got, expected in zip(quantize(x, "fp4"), quantize(x.cpu(), "fp4"), strict=True):
+            assert_same(got, expected)
+        assert_same(preSwizzle(x, "hipblaslt(bf16)"), preSwizzle(x.cpu(), "hipblaslt(bf16)"))
