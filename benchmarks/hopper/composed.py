@@ -70,8 +70,8 @@ def grouped(*settings):
         x = torch.randn(rows, HIDDEN, device="cuda").bfloat16()
         pairs = list(zip(x.float().split(counts.tolist()), values, strict=True))
         exact, magnitudes = (torch.cat([f(a) @ f(w).T for a, w in pairs]) for f in (torch.clone, torch.abs))
-        contiguous = {"gemm_type": "grouped_contiguous"}
-        calls = {"Humming": [partial(layer, x, expert_layout=offsets, compute_config=contiguous) for layer in theirs]}
+        layers = [contenders.humming_call(layer, rows, "grouped_contiguous") for layer in theirs]
+        calls = {"Humming": [partial(layer, x, expert_layout=offsets) for layer in layers]}
         for setting in settings or [{}]:
             program = partial(roller.compile(_experts(*ours[0]), **setting), X=x, offsets=offsets.int())
             calls[f"Roller {setting or ''}".strip()] = [partial(program, W=w, scales=s) for w, s in ours]

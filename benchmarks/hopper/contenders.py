@@ -70,11 +70,20 @@ def humming_layer(kind, weights, **options):
     return layer
 
 
+def humming_call(layer, rows, gemm_type="dense"):
+    """The layer with Humming's own choice of kernel for so many rows; left alone, it compiles those for all others."""
+    from humming.tune import get_heuristics_config
+
+    choices = get_heuristics_config(layer.humming_config, gemm_type=gemm_type)
+    chosen = [choice for choice in choices if choice[0] < rows <= choice[1]]
+    return partial(layer, compute_config={"gemm_type": gemm_type}, tuning_config=chosen)
+
+
 def humming(problem):
     if not problem.kinds[1].startswith("mx"):
         return []
     exact = problem.weights[0].values().bfloat16()
-    layers = [humming_layer(problem.kinds[1], exact) for _ in problem.weights]
+    layers = [humming_call(humming_layer(problem.kinds[1], exact), problem.m) for _ in problem.weights]
     widen = _widener(problem.a, problem.k)
     if problem.m <= _WIDENING_IS_FREE:
         return [partial(layer, widen(problem.a)) for layer in layers]

@@ -8,6 +8,7 @@ import torch
 ROTATED_BYTES = 200_000_000
 REPLAYS = 9
 WARM_UP_SECONDS = 0.002
+REST_SECONDS = 0.15
 ROUNDS = 3  # through all copies, in one replay
 
 
@@ -35,5 +36,6 @@ def microseconds(calls):
         after.record()
         after.synchronize()
         samples.append(before.elapsed_time(after) * 1000 / (ROUNDS * len(calls)))
-    time.sleep(0.15)  # so that each contender starts from the same temperature
+    busy_seconds = time.perf_counter() - warm_until + WARM_UP_SECONDS
+    time.sleep(min(4 * busy_seconds, REST_SECONDS))  # so that each contender starts from the same temperature
     return statistics.median(samples)

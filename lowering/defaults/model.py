@@ -140,7 +140,7 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
         straddles = bool(steps % share)  # then a workgroup has sums for two tiles
         working, tail = min(ceil(tiles * steps / share), units), finishing + gathering(ceil(steps / share) + straddles)
         total = (tiles - streamed) / units * (steps * step + finishing) + share * step + tail + straddles * gathering(2)
-        total *= (1.03 if is_last_wave else 1.1) + 0.2 * (number("workgroups_per_cu") > 1)
+        total *= (1.03 if is_last_wave and tiles > units else 1.1) + 0.2 * (number("workgroups_per_cu") > 1)
         if traffic > _CACHE_BYTES:  # workgroups that read the same operands no longer do so at the same time
             traffic = max(
                 traffic, streamed * problem.k * (mac_m * a_stored * (problem.m > mac_m) + mac_n * b_stored) / 2
