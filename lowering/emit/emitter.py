@@ -189,6 +189,9 @@ class Emitter:
         machine, threads = self.machine, self.machine.kernel.threads
         thread = machine.kernel.thread(threads)
 
+        # With an odd factor among the faster digits of the thread's number, the partner's digit is no bit of it.
+        other = thread ^ partner if partner.bit_count() == 1 else thread + partner * (1 - thread // partner % 2 * 2)
+
         def place(whose: Index, number: int) -> Value:
             return machine.pointer(View(node.exchange, "", offset=whose + number * threads))
 
@@ -196,7 +199,7 @@ class Emitter:
         for number, value in enumerate(values):
             self.code.effect("void", f"store {value}, {place(thread, number)}, align 4")
         machine.barrier(control.Barrier())
-        return [self.code.effect(I32, f"load i32, {place(thread ^ partner, i)}, align 4") for i in range(len(values))]
+        return [self.code.effect(I32, f"load i32, {place(other, i)}, align 4") for i in range(len(values))]
 
     def multiply(self, node: control.Multiply) -> None:
         assert node.instruction

@@ -52,6 +52,11 @@ def test_tiles_and_waves():
     assert built.program.variant.main.launch.threads == 384
 
 
+def test_waves_that_share_k_find_one_another_beside_an_odd_number_of_others():
+    built = Built(mac_m=48, workgroup_size_x=192, workgroup_size_z=2, sizes=(50, 64, 128))
+    assert built.program.variant.main.launch.threads == 768
+
+
 @pytest.mark.parametrize(
     ("target", "path", "present", "absent"),
     [
