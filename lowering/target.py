@@ -60,6 +60,7 @@ class Target:
     matrix: tuple[MatrixInstruction, ...] = field(repr=False)  # the preferred first; plain FMA last
     copies: tuple["CopyInstruction", ...] = field(default=(), repr=False)
     operand_registers: int = 0  # for one thread, if some of its registers can hold only sums
+    reserved_bytes: int = 0  # of a compute unit's shared memory, for each workgroup after the first
     banks: int = 32
     write_banks: int = 0  # if writes see fewer
     bank_groups: Mapping[int, tuple[tuple[int, ...], ...]] = field(default_factory=dict, repr=False)  # by bytes read
@@ -67,6 +68,7 @@ class Target:
     producer_waves: int = 0  # that only copy, where waves take roles
     max_cluster: int = 1
     max_threads: int = 1024
+    resident_threads: int = 2048  # that a compute unit holds
     chiplets: int = 1
     bytes_per_clock: float = 1500  # from memory, for the whole card
     experimental: bool = False

@@ -60,8 +60,12 @@ class AmdMachine(Machine):
 
     def module(self, symbol: str) -> str:
         arguments = ", ".join(map(str, self.arguments.values()))
-        waves = -(-self.threads // self.target.wave_size * self.kernel.parameters.number("workgroups_per_cu") // 4)
-        attributes = f'"amdgpu-flat-work-group-size"="{self.threads},{self.threads}" "amdgpu-waves-per-eu"="{waves}"'
+        sharing = self.kernel.parameters.workgroups_per_cu
+        waves = -(-self.threads // self.target.wave_size * (sharing or 1) // 4)
+        occupancy = f"{waves},{waves}" if sharing else waves  # for each SIMD: at least, and at most
+        attributes = (
+            f'"amdgpu-flat-work-group-size"="{self.threads},{self.threads}" "amdgpu-waves-per-eu"="{occupancy}"'
+        )
         attributes += "".join(f' "amdgpu-no-{name}"' for name in _UNUSED_INPUTS)
         if self.target.is_cdna and not any(map(holds_sums_apart, self.kernels)):
             attributes += ' "amdgpu-agpr-alloc"="0"'

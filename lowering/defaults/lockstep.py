@@ -8,7 +8,7 @@ from roller.lowering.defaults.model import operand_bytes, stage_bytes
 from roller.lowering.defaults.splits import with_splits
 from roller.lowering.job import Job, Read, reads_of
 from roller.lowering.matching import sides, takes_scales
-from roller.lowering.parameters import Parameters
+from roller.lowering.parameters import AUTOMATIC, Parameters
 from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.expr import known_factor, variables
 
@@ -101,6 +101,10 @@ def _tiles(asked: Parameters, target: Target, is_fma: bool) -> list[tuple[int, i
     if asked.ping_pong or (target.wave_size == 32 and not is_fma):
         eight_waves = [(mac_m, mac_n, 4, 2) for mac_m, mac_n, *_ in tiles[:4]]
         tiles = eight_waves if asked.ping_pong else eight_waves[:2] + tiles[2:]
+    if asked.swizzle_scale:  # a wave must have the lines of a swizzle tile
+        lines = min(asked.swizzle_m or 64, 64), min(asked.swizzle_n or 64, 64)
+        enough = [tile for tile in tiles if tile[0] // tile[2] >= lines[0] and tile[1] // tile[3] >= lines[1]]
+        tiles = tiles if asked.mac_m or asked.mac_n else enough or tiles
     misfits = [size and size % (32 * 2) for size in (asked.mac_m, asked.mac_n)]
     if (waves := asked.number("workgroup_size_x") // target.wave_size) & (waves - 1):
         tiles = [(mac_m // waves_m * waves, mac_n, waves, waves_n) for mac_m, mac_n, waves_m, waves_n in tiles]
@@ -124,10 +128,14 @@ def _depth(job: Job, target: Target, instruction: MatrixInstruction, tile: Param
         sum(max(stored, taken) * extent / sharing for (stored, taken), extent, sharing in operands) / target.wave_size
     )
 
+    pads = filter(all, filter(None, (asked.pad_a, asked.pad_b)))
+    padding = max((1 if AUTOMATIC in (run, pad) else pad / run for run, pad in pads), default=0)  # at most
+
     def fits(depth: int) -> bool:
         stage = stage_bytes(job, tile.completed(mac_k=depth))
-        registers = (held * depth / sharers + (0 if is_asynchronous else stage / threads)) / 4 + _OTHER_REGISTERS
-        return stage * stages * number("workgroups_per_cu") <= target.shared_bytes and registers <= room
+        passing = 0 if is_asynchronous else number("prefetch_in_flight") * stage / threads
+        registers = (held * depth / sharers + passing) / 4 + _OTHER_REGISTERS
+        return stage * (1 + padding) * stages * number("workgroups_per_cu") <= target.shared_bytes and registers <= room
 
     narrowest = min(x.dtype.bits for side in sides(job.products[0]) for x in (side.data.inputs or (side.data,))[:1])
     least = instruction.shape[2] * sharers

@@ -40,6 +40,8 @@ def objection(job: Job, target: Target, instruction: MatrixInstruction, paramete
         return f"waves that share k (workgroup_size_z) need mac_k to be a power of two, not {number('mac_k')}"
     if threads + instruction.reads_shared * target.producer_waves * target.wave_size > target.max_threads:
         return f"a workgroup has at most {target.max_threads} threads"
+    if threads * number("workgroups_per_cu") > target.resident_threads:
+        return f"workgroups_per_cu times {threads} threads must not exceed {target.resident_threads}"
     sums = number("mac_m") * number("mac_n") * number("workgroup_size_z") * len(job.products) // threads
     registers = min(target.max_registers, target.registers // threads // number("workgroups_per_cu"))
     if sums + _SPARE_REGISTERS > registers:

@@ -61,6 +61,7 @@ SM_90A = Target(
         LaneExchange("stmatrix.sync.aligned.m8n8.x4.shared.b16", 16, 8, _by_rows, stores=True),
         LaneExchange("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16", 16, 8, _by_columns, stores=True),
     ),
+    reserved_bytes=1024,
     producer_waves=4,
     # Up to these, a scale and the difference of the two types' biases are one finite bf16.
     shortcuts={("mul", BF16, FP4, E8M0): E8M0.bias + FP4.bias, ("mul", BF16, FP8, E8M0): E8M0.bias + FP16.bias},

@@ -38,8 +38,6 @@ from roller.lowering.shared import Shared, places
 from roller.ops.errors import RollerError
 from roller.ops.types import INT32
 
-_RESERVED_BYTES = 1024  # of a compute unit's shared memory, for each workgroup after the first
-
 
 def pipeline(kernel: KernelGraph) -> KernelGraph:
     loop = kernel.k_loop
@@ -73,7 +71,7 @@ def _stages(kernel: KernelGraph, buffers: list[Shared]) -> int:
     """The stages asked for, or as many as fit, up to a number past which more hide no more latency."""
     parameters, target = kernel.parameters, kernel.target
     sharing = parameters.number("workgroups_per_cu")
-    room = (target.shared_bytes - _RESERVED_BYTES * (sharing - 1)) // sharing
+    room = (target.shared_bytes - target.reserved_bytes * (sharing - 1)) // sharing
     others = [buffer for buffer in kernel.shared if buffer not in buffers]
 
     def needs(stages: int) -> int:

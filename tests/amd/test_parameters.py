@@ -163,6 +163,17 @@ def test_pre_swizzled_scales_need_no_lane_swaps(layout):
     assert built.count("ds_read_b32") == 4 and not built.count("permlane|ds_read_u")
 
 
+@pytest.mark.parametrize("parameters", [{"pad_a": (128, 16)}, {"workgroups_per_cu": 2, "mac_m": 128, "mac_n": 128}])
+def test_the_default_tile_leaves_room_in_lds(parameters):
+    stats = roller.compile(gemm("fp16"), "gfx90a", **parameters).stats
+    assert 16384 < stats["lds_bytes"] * parameters.get("workgroups_per_cu", 1) <= 65536
+
+
+def test_the_default_tile_suits_swizzle_scale():
+    program = check(gemm("mxfp4"), "gfx950", sizes=(20, 20, 256), emulate=True, swizzle_scale=True).program
+    assert "v_permlane32_swap" in program.variants[0].main.binary.assembly
+
+
 def test_unroll_k_repeats_the_body_and_adds_a_tail_only_if_one_may_be_needed():
     once, even, odd = Built(), Built(unroll_k=4), Built(unroll_k=3)
     each = once.stats["loop_matrix"]
@@ -249,7 +260,7 @@ def test_clusters(path, opcode):
 def test_workgroups_per_cu_shares_out_lds_and_registers():
     for sharing in (1, 2, 4):
         stats = roller.compile(gemm("bf16"), "gfx950", workgroups_per_cu=sharing).stats
-        assert 80 * 1024 < stats["lds_bytes"] * sharing * 2 <= 320 * 1024 and stats["occupancy"] >= sharing
+        assert 80 * 1024 < stats["lds_bytes"] * sharing * 2 <= 320 * 1024 and stats["occupancy"] == sharing
 
 
 @pytest.mark.parametrize(
