@@ -173,7 +173,8 @@ class LaneExchange(CopyInstruction):
         position = var("position", self.run)
         lane, element = self.owner(var("lane", lanes_of(view)), position)
         wanted = (self.run - 1).bit_length()
-        binary = tuple(digit for digit in register.digits if digit.extent == 2)
+        placed = variables(view.offset)  # other digits number the pieces that take turns in one buffer
+        binary = tuple(digit for digit in register.digits if digit.extent == 2 and digit.name in placed)
         choices = permutations(binary[: wanted + 1], wanted) if lanes_of(view) > 1 else ()
         # Where a whole run belongs to one element of its lanes, any digits serve as well as any others.
         for chosen in choices if "position" in variables(element) else islice(choices, 1):

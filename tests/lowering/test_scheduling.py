@@ -86,3 +86,20 @@ def test_few_rows(target, a, b):
 
 def test_thin_tiles_of_folded_operands(target):
     check(gemm("mxfp4"), target, sizes=(70, 72, 4160), mac_m=64)
+
+
+@pytest.mark.targets("sm_90a")
+@pytest.mark.parametrize(
+    ("b", "columns", "tile"),
+    [
+        ("bf16", 519, {"mac_m": 128, "mac_n": 256}),
+        ("bf16", 520, {"mac_m": 136, "mac_n": 128, "swap_operands": True}),
+        ("bf16", 519, {"mac_m": 128, "mac_n": 200}),
+        ("mxfp4", 519, {"mac_m": 256, "mac_n": 128}),
+        ("mxfp4", 520, {"mac_m": 160, "mac_n": 192}),
+        ("mxfp4", 520, {"mac_m": 8, "mac_n": 64, "workgroups_per_cu": 5}),
+    ],
+    ids=str,
+)
+def test_the_tiles_of_large_products_at_ragged_edges(target, b, columns, tile):
+    check(gemm("bf16", b, out="bf16"), target, sizes=(301, columns, 416), **tile)
