@@ -28,6 +28,7 @@ _OF_ONE_UNIT = ("wave_m", "wave_n", "wave_k", "mac_k", "stages", "accumulate", "
 _LONGEST_LINE = 32768  # that one workgroup can hold in registers
 _FOLDS_ONCE_FROM = 3072  # rows from which folding the weights once costs less than doing it for each tile
 _THIN_TILE = 2048
+_ONE_WIDE_TILE = (128, 192)  # rows that fill one tile if widened, and leave a second half empty if folded
 _FOLDS_FROM = 64  # with no more rows or columns than this, reading the weights is all the work
 
 
@@ -69,7 +70,8 @@ class _Planner:
 
     def is_worth_folding(self, job: Job) -> bool:
         batch, cols, depth = (self.symbols.value(job.size(axis)) for axis in "bnk")
-        return min(self._rows_per_matrix(job), cols) > _FOLDS_FROM and depth * batch > 0
+        rows = self._rows_per_matrix(job)
+        return min(rows, cols) > _FOLDS_FROM and depth * batch > 0 and not _ONE_WIDE_TILE[0] < rows <= _ONE_WIDE_TILE[1]
 
     def folded(self, job: Job) -> list[Stage]:
         parts = fold(job, self.target)

@@ -19,6 +19,7 @@ _CACHE_BYTES = 24 << 20  # that stay in L2 beside the results
 _TILE_CLOCKS = 600  # to start and finish a tile, besides its stores
 _STORE_BYTES_PER_CLOCK = 48
 _GATHER_CLOCKS = 3500  # to count in and add up partial sums, besides their bytes
+_EMPTY_TILE_COST = 1.1  # a box outside its tensor is slow to fill, and holds up its whole cluster
 _WIDENED_PER_CLOCK = 32  # values, for each compute unit
 
 
@@ -79,7 +80,8 @@ def _step_clocks(problem: Problem, instruction: MatrixInstruction, parameters: P
     columns = ("a" if parameters.swap_operands else "b") if instruction.reads_shared else ""
     converted_first = "ab" if parameters.rewrite_operands == "all" else columns
     a_bytes, b_bytes = (own[side in converted_first] for side, own in zip("ab", operand_bytes(job), strict=True))
-    resident = parameters.threads // problem.target.wave_size * number("workgroups_per_cu")
+    waves = parameters.threads // problem.target.wave_size
+    resident = waves * number("workgroups_per_cu")
     busy = mac_m * mac_n * len(job.products) / instruction.rate * max(4 / resident, 1)
     sizes = {side: size for side, size in (("a", mac_m), ("b", mac_n)) if side not in converted_first}
     widened = sum(size for side, size in sizes.items() if not isinstance(getattr(job.products[0], side), Read))
@@ -94,7 +96,11 @@ def _step_clocks(problem: Problem, instruction: MatrixInstruction, parameters: P
             busy *= 2 if resident <= 4 else 1 + 0.5 / groups_per_step
         busy = max(busy, busy * (instruction.shape[1] + 64 * (not widened)) / (2 * instruction.shape[1]))  # its reads
         working = busy * 1.1 + widening if resident <= 4 else hypot(busy, widening * (1.35 if resident <= 8 else 1.25))
-        return mac_k * (max(working, 0.8 * fetching) + 0.03 * fetching) + 20 + 10 * resident * bool(widened)
+        return (
+            mac_k * (max(working, 0.8 * fetching) + 0.03 * fetching)
+            + 20 / number("workgroups_per_cu")
+            + 10 * waves * bool(widened)
+        )
     slowest = max(busy, widening, fetching)
     return mac_k * (slowest + 0.1 * (busy + widening + fetching - slowest)) + 20
 
@@ -145,5 +151,7 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
             traffic = max(
                 traffic, streamed * problem.k * (mac_m * a_stored * (problem.m > mac_m) + mac_n * b_stored) / 2
             )
+    if ceil(row_tiles) % cluster_m or ceil(problem.n / mac_n) % cluster_n:
+        total *= _EMPTY_TILE_COST if instruction.reads_shared else 1
     reading = traffic / min(problem.target.bytes_per_clock, working * _MEMORY_BYTES_PER_CLOCK)
-    return max(total, reading + tail) + 0.05 * min(total, reading)
+    return max(total, reading + tail) + (0.12 if instruction.reads_shared else 0.05) * min(total, reading)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from roller.lowering.defaults.model import stage_bytes
+from roller.lowering.defaults.model import operand_bytes, stage_bytes
 from roller.lowering.defaults.splits import with_splits
 from roller.lowering.job import Job, Read
 from roller.lowering.parameters import Parameters
 from roller.lowering.target import MatrixInstruction, Target
 
 _WIDTHS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+_THIN = 16
 _NARROW = 64  # with no more columns than this, registers allow more warpgroups
 _STAGE_BYTES = 36 * 1024  # a larger stage leaves too few of them; a much smaller one spends its time on signals
 
@@ -36,11 +37,25 @@ def role_candidates(
             sizes = {"workgroup_size_x": x, "workgroup_size_y": y, "workgroup_size_z": copies if copies > 1 else None}
             tile = given.completed(**sizes, **{f"mac_{rows}": 64 * groups * repeats, f"mac_{cols}": extent})
             yield from _pipelined(job, instruction, tile, "a" if swapped else "b")
+            if first and (groups, copies) == (1, 1) and (sharing := _sharers(job, extent, swapped)):
+                crowded = tile.completed(workgroups_per_cu=sharing)
+                yield from _pipelined(job, instruction, crowded, "a" if swapped else "b")
+
+
+def _sharers(job: Job, columns: int, swapped: bool) -> int:
+    """How many small workgroups fit a compute unit, if that is worth rating. The hardware then balances their load."""
+    asked = job.parameters
+    copies_by_lanes = asked.rewrite_operands is False or any("path" in name for name in asked.given)
+    if columns > _THIN or len(job.products) > 1 or copies_by_lanes or asked.stages or asked.mac_k:
+        return 0
+    stored_bytes = operand_bytes(job)[swapped][0]
+    return 5 if columns < _THIN and stored_bytes < 0.6 else 4
 
 
 def _arrangements(columns: int, widens: bool) -> list[tuple[int, int, int]]:
     """Warpgroups along the rows, the instructions that each repeats along them, and warpgroups along k."""
     found = [(2, 1, 1), (1, 1, 1)] + [(2, 2, 1)] * (columns == 128 and not widens)
+    found += [(3, 1, 1)] * (columns == 160 and widens)
     if columns <= _NARROW:
         found += [(1, 1, 2)] + [(1, 1, 4), (2, 1, 2), (3, 1, 1), (4, 1, 1)] * widens
     return found
@@ -48,7 +63,7 @@ def _arrangements(columns: int, widens: bool) -> list[tuple[int, int, int]]:
 
 def _pipelined(job: Job, instruction: MatrixInstruction, tile: Parameters, in_shared: str) -> Iterator[Parameters]:
     least = 4 * instruction.shape[2] * tile.number("workgroup_size_z")
-    many = tile.threads > 256  # then each has registers for a shorter step only
+    many = tile.threads * tile.number("workgroups_per_cu") > 256  # then each has registers for a shorter step only
     depths = (x for x in (512, 256, 128) if least <= x <= (128 if many else 256) * tile.number("workgroup_size_z"))
     depth = next((x for x in depths if stage_bytes(job, tile.completed(mac_k=x), in_shared) <= _STAGE_BYTES), least)
     # Groups of rows share no weights, so bands of them would only scatter the tiles that are empty.
@@ -59,4 +74,4 @@ def _pipelined(job: Job, instruction: MatrixInstruction, tile: Parameters, in_sh
     if is_large and not (tile.workgroup_cluster_size_x or tile.workgroup_cluster_size_y):
         clusters.append(tile.completed(**{f"workgroup_cluster_size_{'y' if in_shared == 'a' else 'x'}": 2}))
     for clustered in clusters:
-        yield from with_splits(clustered, persistent=True)
+        yield from with_splits(clustered, persistent=tile.number("workgroups_per_cu") == 1)

@@ -36,6 +36,7 @@ from roller.lowering.passes.pipeline_lockstep import in_lockstep, stage_range
 from roller.lowering.passes.ring import at_step, fills
 from roller.lowering.shared import Shared, places
 from roller.ops.errors import RollerError
+from roller.ops.expr import round_up
 from roller.ops.types import INT32
 
 
@@ -95,6 +96,9 @@ def _with_roles(kernel: KernelGraph, stages: int, buffers: list[Shared]) -> Kern
     copies = [copy for copy in find(kernel.k_loop.body, Copy) if fills(copy)]
     boxes = [copy for copy in copies if isinstance(copy.instruction, Box)]
     only_boxes = len(boxes) == len(copies)
+    if only_boxes and kernel.parameters.number("workgroups_per_cu") > 1:
+        alone = replace(kernel, producer_waves=1)  # leaves more registers, but only a whole group can hand them on
+        kernel = kernel if _lacks_registers(alone) else alone
     producers, waves = kernel.producer_waves * lanes, kernel.threads // lanes
     ring = Ring(stages, 1 if only_boxes else producers, waves * kernel.cluster(), _box_bytes(boxes), kernel.cluster())
     ring = replace(ring, signals=_signals(stages))
@@ -127,17 +131,26 @@ def _box_bytes(boxes: list[Copy]) -> int:
     return sum(view.memory.tile_bytes for copy in boxes for view in copy.views if isinstance(view.memory, Shared))
 
 
+def even_share(kernel: KernelGraph) -> int:
+    """The registers of each thread, where all have as many. Waves are dealt to four files of them."""
+    lanes = kernel.target.wave_size
+    waves = (kernel.producer_waves + kernel.threads // lanes) * kernel.parameters.number("workgroups_per_cu")
+    return kernel.target.registers // round_up(waves, 4) // lanes // 8 * 8
+
+
+def _lacks_registers(kernel: KernelGraph) -> bool:
+    return 2 * count(kernel.fragments[OUTPUT].registers) * len(kernel.job.products) + 48 > even_share(kernel)
+
+
 def _register_shares(kernel: KernelGraph, only_boxes: bool) -> tuple[int, int]:
     """The registers for each producer and each consumer thread; zeros where an even share is enough."""
     producers, target = kernel.producer_waves * kernel.target.wave_size, kernel.target
-    threads = producers + kernel.threads
-    even = target.registers // kernel.parameters.number("workgroups_per_cu") // threads // 8 * 8
-    sums = count(kernel.fragments[OUTPUT].registers) * len(kernel.job.products)
+    threads, even = producers + kernel.threads, even_share(kernel)
     converts = any(copy.views[0].is_shared and copy.writes for copy in find(kernel.body, Copy))
     is_tight = even < 168 or (converts and kernel.job.products[0].a.dtype.bits == 8)  # partial sums and two operands
     spare = 88 if not only_boxes else 24 if is_tight else 40
     working = min((even * threads - spare * producers) // kernel.threads, target.max_registers) // 8 * 8
-    return (spare, working) if 2 * sums + 48 > even and working > even else (0, 0)
+    return (spare, working) if _lacks_registers(kernel) and working > even else (0, 0)
 
 
 def _pruned(body: Body, keeps_stores: bool) -> Body:
