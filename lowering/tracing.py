@@ -15,6 +15,9 @@ class Trace:
         self._counter: dict[str, Index] = dict.fromkeys(("k.step", "k.step.slot", "k.step.lap"), 0)
         self._loop = next((loop for loop in find(body, Loop) if is_k_loop(loop)), None)
         self._trip = 0
+        # A loop that starts at a number has had so many steps written out before it.
+        start = self._loop.start if self._loop else 0
+        self._peeled, self._start = (start, 0) if isinstance(start, int) else (0, start)
 
     def step(self, x: Index) -> int:
         return int(evaluate(x, self._counter))
@@ -25,7 +28,7 @@ class Trace:
     def _run(self, body: Body) -> Iterator[Node]:
         for node in body:
             if isinstance(node, Loop) and is_k_loop(node):
-                for self._trip in range(self._trips):  # noqa: B020
+                for self._trip in range(self._peeled, self._trips):  # noqa: B020
                     yield from self._run(node.body)
             elif isinstance(node, Loop) and find(node.body, Token):
                 yield from self._run(node.body * 2)  # the second tile finds the ring as the first left it
@@ -35,6 +38,8 @@ class Trace:
                 yield node
                 if isinstance(node, Let) and str(node.variable).startswith("k.step") and node.value is not None:
                     self._counter[str(node.variable)] = self.step(node.value)
+                elif isinstance(node, Let) and str(node.variable) == "k.tile" and isinstance(node.value, int):
+                    self._trip = node.value
                 yield from self._run(children(node))
 
     def _holds(self, branch: If) -> bool:
@@ -44,9 +49,9 @@ class Trace:
             return True
         margin = branch.bound[1] - branch.bound[0]
         if "k.tile" in variables(margin):
-            margin = evaluate(margin, {"k.tile": loop.start + self._trip})
+            margin = evaluate(margin, {"k.tile": self._start + self._trip})
         for sign in (0, 1):
-            rest = margin - (loop.stop - loop.start) * sign
+            rest = margin - (loop.stop - self._start) * sign
             if isinstance(rest, int):
                 return rest + self._trips * sign > 0
         return True

@@ -8,6 +8,7 @@ from roller.lowering.passes.count_steps import count_steps
 from roller.lowering.passes.hold_sums import hold_sums
 from roller.lowering.passes.instructions import choose_instructions
 from roller.lowering.passes.order import order
+from roller.lowering.passes.overlap import overlap_epilogue
 from roller.lowering.passes.pipeline import pipeline
 from roller.lowering.passes.resolve import resolve_indices
 from roller.lowering.passes.results_lockstep import order_pieces
@@ -33,6 +34,7 @@ PASSES: tuple[Pass, ...] = (
     vectorise,
     order,
     order_pieces,
+    overlap_epilogue,
     hold_sums,
     count_waits,
     count_steps,
