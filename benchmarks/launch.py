@@ -82,11 +82,12 @@ def main():
         calls[f"bound program, {job}"] = program.bind(**arguments)
         calls[f"program, {job}"] = lambda program=program, arguments=arguments: program(**arguments)
         calls[f"roller.matmul, {job}"] = lambda values=values: roller.matmul(*values, out_dtype=torch.bfloat16)
+        calls[f"roller.matmul with out=, {job}"] = lambda values=values: roller.matmul(*values, out=out)
 
     print(f"{torch.cuda.get_device_name()}, {M} x {N} x {K}: median of {BATCHES} batches of {CALLS} calls")
     times = {name: host_microseconds(call) for name, call in calls.items()}
     for name, microseconds in times.items():
-        print(f"{name:46} {microseconds:6.1f} us {microseconds / times['Triton, output given']:6.2f} x Triton")
+        print(f"{name:54} {microseconds:6.1f} us {microseconds / times['Triton, output given']:6.2f} x Triton")
 
     inputs = [torch.randn(rows, K, device="cuda", dtype=torch.bfloat16) for rows in range(9, 16)]
     new_m = []
@@ -94,7 +95,7 @@ def main():
         start = time.perf_counter()
         layer(each)
         new_m.append(time.perf_counter() - start)
-    print(f"{'MXLinear, first call with a new M':46} {statistics.median(new_m) * 1e6:6.0f} us")
+    print(f"{'MXLinear, first call with a new M':54} {statistics.median(new_m) * 1e6:6.0f} us")
     print(f"import roller {start_seconds('-c', 'import roller'):.2f} s")
     print(f"roller --help {start_seconds('-m', 'roller', '--help'):.2f} s")
 

@@ -8,7 +8,7 @@ import torch
 ROTATED_BYTES = 200_000_000
 REPLAYS = 9
 WARM_UP_SECONDS = 0.002
-REST_SECONDS = 0.15
+REST_SECONDS = 0.12
 ROUNDS = 3  # through all copies, in one replay
 
 
@@ -24,6 +24,8 @@ def microseconds(calls):
     with torch.cuda.graph(graph):
         for call in calls * ROUNDS:
             call()
+    # Each contender starts from the same temperature, and after the driver has cleared the memory that capture freed.
+    time.sleep(REST_SECONDS)
     warm_until = time.perf_counter() + WARM_UP_SECONDS
     while time.perf_counter() < warm_until:  # clocks take a moment to rise
         graph.replay()
@@ -36,6 +38,4 @@ def microseconds(calls):
         after.record()
         after.synchronize()
         samples.append(before.elapsed_time(after) * 1000 / (ROUNDS * len(calls)))
-    busy_seconds = time.perf_counter() - warm_until + WARM_UP_SECONDS
-    time.sleep(min(4 * busy_seconds, REST_SECONDS))  # so that each contender starts from the same temperature
     return statistics.median(samples)
