@@ -4,7 +4,6 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
-import pygraphviz
 import pytest
 
 import roller
@@ -13,6 +12,8 @@ from roller.cli import main
 from roller.ops import Command, Tensor, layouts
 from roller.testing import check, random_command
 from tests.graph.graphs import AWKWARD_NAME, awkward, gemm, mlp, mx_gemm
+
+pygraphviz = pytest.importorskip("pygraphviz")
 
 SIZES = {"M": 256, "N": 256, "K": 512}
 
