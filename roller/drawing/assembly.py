@@ -29,17 +29,19 @@ class _Numbering(Emitter):
             start = len(self.code.lines)
             super().body((node,))
             self.nodes.append(id(node))
-            for position in range(start, len(self.code.lines)):
-                self.numbers.setdefault(position, len(self.nodes))
+            self._mark(start, len(self.nodes))
+
+    def _mark(self, start: int, number: int) -> None:
+        """In the text itself, for a loop puts its phis in ahead of the lines that its body has emitted."""
+        lines = self.code.lines
+        for position, line in enumerate(lines[start:], start):
+            if not line.endswith(":") and ", !dbg !" not in line:
+                lines[position] = f"{line}, !dbg !{_FIRST + number}"
 
     def annotated(self, kernel: KernelGraph) -> str:
         self.nodes: list[int] = []
-        self.numbers: dict[int, int] = {}
         self.kernel("kernel", [Part(kernel)])
-        lines = self.code.lines
-        for position, line in enumerate(lines):
-            if not line.endswith(":"):
-                lines[position] = f"{line}, !dbg !{_FIRST + self.numbers.get(position, len(self.nodes) + 1)}"
+        self._mark(0, len(self.nodes) + 1)
         locations = (f"!{_FIRST + n} = !DILocation(line: {n}, scope: !{_FIRST})" for n in range(1, len(self.nodes) + 2))
         module = re.sub(r"(?m)^(define .*) \{$", rf"\1 !dbg !{_FIRST} {{", self.machine.module("kernel"))
         return module + _TABLES + "\n".join(locations)

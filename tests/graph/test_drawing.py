@@ -97,7 +97,7 @@ def test_the_page_ties_operations_to_their_assembly(program):
     lines = {box["title"]: [line for _, some in box["sections"] for line in some] for box in boxes}
     assert any(line.startswith("v_mfma") for line in lines["Multiply"])
     assert any("_store_" in line for line in lines["Store D"])
-    assert not any("mfma" in line for line in lines["Store D"])
+    assert not any(line.startswith("v_mfma") for title in lines.keys() - {"Multiply"} for line in lines[title])
     assert page.count("<script") == 2 and not re.search(r"<(link|img)|src=", page)
 
 
