@@ -107,7 +107,8 @@ def _elementwise_fragment(kernel: KernelGraph) -> Fragment:
     fragment = copy_fragment(orders, tile, kernel.threads, lanes, held, reduced, stored)
     in_wave = fragment.registers + leading(fragment.threads, lanes)
     for order, dtype in large:
-        word, sector = (leading(order, vector_values(dtype, size_bytes)) for size_bytes in (4, SECTOR_BYTES))
+        least = min(4, 16 * dtype.bits // stored[1].bits)  # no more than one store's values
+        word, sector = (leading(order, vector_values(dtype, size_bytes)) for size_bytes in (least, SECTOR_BYTES))
         if without(word, fragment.registers) or without(sector, in_wave):
             return copy_fragment(orders, tile, kernel.threads, lanes, held, reduced, (order, dtype))
     return fragment
