@@ -17,7 +17,8 @@ class Trace:
         self._trip = 0
         # A loop that starts at a number has had so many steps written out before it.
         start = self._loop.start if self._loop else 0
-        self._peeled, self._start = (start, 0) if isinstance(start, int) else (0, start)
+        self._peeled = start if isinstance(start, int) else 0
+        self._start: Index = start - self._peeled
 
     def step(self, x: Index) -> int:
         return int(evaluate(x, self._counter))

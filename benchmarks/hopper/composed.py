@@ -1,6 +1,7 @@
 """Composed graphs: a fused epilogue, grouped rows, and a last wave that is nearly empty."""
 
 from functools import partial
+from statistics import median
 
 import torch
 
@@ -35,8 +36,8 @@ def epilogues():
         layer = partial(_layer(ours), X=problem.a.data, **{"bias": bias} if ours else {})
         calls[name] = [partial(layer, W=b.data.T) for b in problem.weights]
         check_close(calls[name][0]()[rows], theirs(exact + bias) if ours else exact, magnitudes, name)
-    rounds = [{name: microseconds(own) for name, own in calls.items()} for _ in range(3)]
-    times = {name: sorted(one[name] for one in rounds)[1] for name in calls}
+    rounds = [{name: microseconds(own) for name, own in calls.items()} for _ in range(5)]
+    times = {name: median(one[name] for one in rounds) for name in calls}
     for name, time in times.items():
         print(f"bf16 4096^3, epilogue {name:12} {time:8.1f} us  {time / times['none'] - 1:+.1%}")
 

@@ -120,7 +120,7 @@ def _promoting(
         part = replace(total, name=f"{total}.promoted")
         inputs, group = _issued([replace(one, result=part, overwrites=i == 0) for i, one in enumerate(batch)])
         is_last = number == len(batches) - 1
-        body += [inputs, group, *(() if is_last else reads[number + 1])]
+        body += [inputs, group, *([] if is_last else reads[number + 1])]
         if looks_ahead and shares.get(number):
             body.append(If((loop.variable + 1, loop.stop), tuple(shares[number])))
         body += [Settle(0), inputs, Pin(((part, some),)), *[release] * is_last]

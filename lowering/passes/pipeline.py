@@ -36,7 +36,6 @@ from roller.lowering.passes.pipeline_lockstep import in_lockstep, stage_range
 from roller.lowering.passes.ring import at_step, fills
 from roller.lowering.shared import Shared, places
 from roller.ops.errors import RollerError
-from roller.ops.expr import round_up
 from roller.ops.types import INT32
 
 
@@ -135,7 +134,7 @@ def even_share(kernel: KernelGraph) -> int:
     """The registers of each thread, where all have as many. Waves are dealt to four files of them."""
     lanes = kernel.target.wave_size
     waves = (kernel.producer_waves + kernel.threads // lanes) * kernel.parameters.number("workgroups_per_cu")
-    return kernel.target.registers // round_up(waves, 4) // lanes // 8 * 8
+    return kernel.target.registers // (waves + -waves % 4) // lanes // 8 * 8
 
 
 def _lacks_registers(kernel: KernelGraph) -> bool:

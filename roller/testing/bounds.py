@@ -50,7 +50,7 @@ class Interval(NamedTuple):
 
     @property
     def magnitude(self) -> Array:
-        return np.maximum(np.abs(self.low), np.abs(self.high))
+        return np.abs(self.low) if self.exact else np.maximum(np.abs(self.low), np.abs(self.high))
 
     def map(self, rising: Callable[[Array], Array]) -> "Interval":
         low = rising(self.low)
