@@ -1,6 +1,7 @@
 """Orders the K loop of waves whose multiplies run in the background, while they make the next operands ready."""
 
 from dataclasses import replace
+from itertools import chain
 
 from roller.lowering.control import (
     Await,
@@ -110,7 +111,7 @@ def _promoting(
     """
     reads = [demand.take_inputs(batch) for batch in batches]
     looks_ahead = bool(reads[0]) and wait.ring.stages > 1
-    early, moves = one_step_on(loop, reads[0], [node for nodes in (*reads[1:], *batches) for node in nodes])
+    early, moves = one_step_on(loop, reads[0], list(chain(*reads[1:], *batches)))
     fetch, rest = _in_halves(early) if len(batches) > 1 else (list(early), [])
     fetch.insert(0, replace(wait, step=wait.step + 1))
     shares = {len(batches) - 2: fetch, len(batches) - 1: rest} if len(batches) > 1 else {0: fetch}
