@@ -12,6 +12,7 @@ from roller.testing import check
 from tests.amd.cases import CASES, shrunk
 
 ACCUMULATORS = {"Float": "f32", "Half": "f16", "BFloat16": "bf16"}
+FUSIONS = ["f32_leaky_relu", "f32_no_lds_a", "f32_unroll8_lds_a", "fp8_out_nearest", "fp8_out_stochastic"]
 
 
 def run(case, folder):
@@ -37,11 +38,9 @@ def test_case(name, tmp_path):
     assert_runs_as_written(shrunk(CASES[name]), tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("name", "order"),
-    [("sk_f16_many_fixups", "serial"), ("sk_f16_two_tile_prefetch", "shuffled"), ("sk_f32_dp_first_wgm_xcc", "serial")],
-)
-def test_stream_k_cases_in_any_order_of_workgroups(name, order):
+@pytest.mark.parametrize("name", [*(name for name in CASES if name.startswith("sk_")), *FUSIONS])
+@pytest.mark.parametrize("order", ["serial", "shuffled"])
+def test_stream_k_and_fusion_cases_in_any_order_of_workgroups(name, order):
     """The emulator itself fails a call that does not leave its counters zero."""
     problem = roller.GEMMProblem(**shrunk(CASES[name]))
     program = roller.compile(problem.command(), problem.arch, emulate=order, **problem.parameters())
