@@ -113,7 +113,7 @@ class Bounds:
                 scales = intervals[op.scale].map(lambda end: spread(end, op.block, reference.shapes[tag]))
                 return corners(np.multiply, intervals[op.data], scales)
             case ops.T_Mul():
-                return self._product(op)
+                return self._product(tag, op)
             case ops.BlockQuantize():
                 return self._quantized(tag, op)
             case ops.ScalesOf():
@@ -124,12 +124,14 @@ class Bounds:
                 return intervals[op.source].map(lambda end: reference.moved(op, end))
         return Interval(reference.values[tag], reference.values[tag])
 
-    def _product(self, op: ops.T_Mul) -> Interval:
+    def _product(self, tag: int, op: ops.T_Mul) -> Interval:
         a, b = self._flushed(op.a), self._flushed(op.b)
         (centre_a, radius_a), (centre_b, radius_b) = a.centre_and_radius(), b.centre_and_radius()
         depth, size_a, size_b = centre_a.shape[-1], a.magnitude, b.magnitude
         of_sizes, of_sum = _error_parts(depth, self.unit, op.acc)
-        centre = self.reference.product(op, centre_a, centre_b)
+        values = self.reference.values
+        is_known = np.array_equal(centre_a, values[op.a]) and np.array_equal(centre_b, values[op.b])
+        centre = values[tag] if is_known else self.reference.product(op, centre_a, centre_b)
         radius = of_sizes * self.reference.product(op, size_a, size_b) + of_sum * np.abs(centre)
         radius += (radius > 0) * depth * (2.0**-24 if op.acc is FP16 else SMALLEST_NORMAL)
         if radius_a is not None:
