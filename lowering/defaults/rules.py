@@ -8,6 +8,7 @@ from roller.lowering.passes.stream_k import splits_k
 from roller.lowering.target import MatrixInstruction, Target
 
 _SPARE_REGISTERS = 24
+_FOR_PRODUCERS = 16  # what each thread gives up to the waves that copy
 
 
 def waves_along(parameters: Parameters, target: Target, instruction: MatrixInstruction) -> dict[str, float]:
@@ -44,7 +45,7 @@ def objection(job: Job, target: Target, instruction: MatrixInstruction, paramete
         return f"workgroups_per_cu times {threads} threads must not exceed {target.resident_threads}"
     sums = number("mac_m") * number("mac_n") * number("workgroup_size_z") * len(job.products) // threads
     registers = min(target.max_registers, target.registers // threads // number("workgroups_per_cu"))
-    if sums + _SPARE_REGISTERS > registers:
+    if sums + _SPARE_REGISTERS + _FOR_PRODUCERS * instruction.reads_shared > registers:
         return f"each thread would hold {sums} sums in its {registers} registers; choose a smaller tile or more waves"
     if stage_bytes(job, parameters) * number("stages") * number("workgroups_per_cu") > target.shared_bytes:
         size = f"{number('stages')} stage(s) of {stage_bytes(job, parameters)} bytes"

@@ -33,7 +33,7 @@ class Machine:
         self.numbers = self.numbers_class(self.code)
         self.indices = Indices(self.code, self._integer_argument, self._entry)
         self.arguments: dict[Argument, Value] = {}
-        self.threads = self.kernel.threads + self.kernel.producer_waves * self.target.wave_size
+        self.threads = self.kernel.threads + max(kernel.producer_waves for kernel in kernels) * self.target.wave_size
         self.shared_bytes = max(places(kernel.shared)[1] for kernel in kernels)
         self.places: dict[str, int] = {}
         self._tables = {table.label + "[]": table for kernel in kernels for table in kernel.job.tables}
