@@ -51,7 +51,7 @@ def overlap_epilogue(kernel: KernelGraph) -> KernelGraph:
 
 
 def _registers(uses: Sequence[Use]) -> int:
-    return sum(bits for _, _, bits in {(r.name, e, r.dtype.bits) for r, some in uses for e in some}) // 32
+    return sum(-(-len(some) * register.dtype.bits // 32) for register, some in set(uses))
 
 
 def _overlapped(tiles: Loop, steps: Loop, room: int) -> Body:
