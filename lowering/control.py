@@ -39,6 +39,10 @@ class Register:
         """Its own names for elements of its frame."""
         return tuple(element & self.mask for element in some)
 
+    def words(self, some: Elements) -> int:
+        """The 32-bit registers that some of its elements take."""
+        return -(-len(some) * self.dtype.bits // 32)
+
     def __str__(self) -> str:
         return self.name
 

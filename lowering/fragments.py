@@ -114,10 +114,6 @@ class Fragment(Transform):
     threads: Digits
     registers: Digits
 
-    @classmethod
-    def parse(cls, threads: str, registers: str) -> "Fragment":
-        return cls(parse_digits(threads), parse_digits(registers))
-
     @cached_property
     def axes(self) -> tuple[str, ...]:
         return tuple(sorted({digit.axis for digit in self.threads + self.registers} - {REPLICA}))

@@ -206,9 +206,8 @@ class Fusion:
         return True
 
     def _ties_rows(self, output: Output) -> bool:
-        op, step = self.command.operations[output.space], output.memory.address(0, 1, 0)
-        shares_bytes = output.memory.dtype.group > 1 and isinstance(step, int) and step < output.memory.dtype.group
-        return shares_bytes or (isinstance(op, ops.BlockQuantize) and op.block[0] > 1)
+        op = self.command.operations[output.space]
+        return output.memory.packs_along("row") or (isinstance(op, ops.BlockQuantize) and op.block[0] > 1)
 
     def _elementwise(self, tag: int, execute: ops.T_Execute, at: At) -> Value:
         op, dtype = execute.op, self.command.dtype(tag)

@@ -51,6 +51,11 @@ class Memory:
     def address(self, batch: Index, row: Index, col: Index) -> Any:
         return walk(self.edges(), {"batch": batch, "row": row, "col": col})["address"]
 
+    def packs_along(self, dimension: str) -> bool:
+        """Whether neighbours along "row" or "col" share bytes."""
+        step = self.address(0, *((1, 0) if dimension == "row" else (0, 1)))
+        return self.dtype.group > 1 and isinstance(step, int) and step < self.dtype.group
+
     @property
     def is_temporary(self) -> bool:
         return self.name.startswith("\0")

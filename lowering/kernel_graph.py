@@ -46,6 +46,11 @@ class KernelGraph:
     def parameters(self) -> Parameters:
         return self.job.parameters
 
+    @property
+    def sums(self) -> int:
+        """That each thread holds."""
+        return count(self.fragments[OUTPUT].registers) * len(self.job.products)
+
     def tile(self, axis: str) -> int:
         return self.parameters.number(f"mac_{axis}")
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from roller.lowering.job import Job, Product, Value, reads_of
+from roller.lowering.parameters import Parameters
 from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.errors import RollerError
 from roller.ops.expr import var, variables
@@ -83,3 +84,13 @@ def instruction_of(job: Job, target: Target) -> MatrixInstruction:
     raise RollerError(
         f"{target.name} has no matrix instruction for {product.a.dtype} x {product.b.dtype} with {parameters}"
     )
+
+
+def waves_along(parameters: Parameters, target: Target, instruction: MatrixInstruction) -> dict[str, float]:
+    """How many instructions run side by side along m and n."""
+    waves = {
+        "m": parameters.number("workgroup_size_x") / target.wave_size,
+        "n": float(parameters.number("workgroup_size_y")),
+    }
+    waves["n" if parameters.swap_operands else "m"] /= instruction.threads // target.wave_size
+    return waves

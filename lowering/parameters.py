@@ -18,6 +18,11 @@ AUTOMATIC = -1  # for either number of a padding
 _MOST_PADDING = 1 << 16
 
 
+def is_direct(path: str | None) -> bool:
+    """Whether a load path goes straight to registers."""
+    return str(path).endswith("ToVGPR")
+
+
 def _whole(least: int, most: int) -> Any:
     return field(default=None, metadata={"range": (least, most)})
 
@@ -106,6 +111,10 @@ class Parameters:
     def threads(self) -> int:
         """That compute, in a workgroup."""
         return self.number("workgroup_size_x") * self.number("workgroup_size_y") * self.number("workgroup_size_z")
+
+    @property
+    def streams(self) -> bool:
+        return self.stream_k not in (None, "none")
 
     def number(self, name: str) -> int:
         """A count, where leaving it out means 1."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from roller.lowering.job import Job, reads_of
 from roller.lowering.matching import sides
-from roller.lowering.parameters import Parameters
+from roller.lowering.parameters import Parameters, is_direct
 from roller.lowering.rewrites.operands import block_of
 from roller.lowering.target import Target
 
@@ -31,8 +31,8 @@ def idle_setting(job: Job, target: Target, parameters: Parameters) -> str | None
     on = [name for name, value in given.items() if value != _OFF.get(name, False)]
     if target.vendor != "amd":  # its operands are always swizzled and prefetched
         on += [name for name in ("prefetch", "lds_swizzle_mode") if name in given]
-    direct = [side for side in "ab" if str(given.get(f"load_path_{side}")).endswith("ToVGPR")]
-    staged_scales = [side for side in scaled if not str(given.get(f"load_scale_path_{side}")).endswith("ToVGPR")]
+    direct = [side for side in "ab" if is_direct(given.get(f"load_path_{side}"))]
+    staged_scales = [side for side in scaled if not is_direct(given.get(f"load_scale_path_{side}"))]
     product, threads = job.products[0], parameters.threads
     rules: list[tuple[object, tuple[str, ...], str]] = [
         (target.vendor != "amd", _AMD_ONLY, "is a parameter of AMD's kernels alone"),

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from itertools import islice, product
 
 from roller.lowering.copies import WIDEST_ACCESS, LoadToShared
-from roller.lowering.defaults.model import operand_bytes, stage_bytes
+from roller.lowering.defaults.model import operand_bytes, stage_bytes, sums_held
 from roller.lowering.defaults.splits import with_splits
 from roller.lowering.job import Job, Read, reads_of
 from roller.lowering.matching import sides, takes_scales
-from roller.lowering.parameters import AUTOMATIC, Parameters
+from roller.lowering.parameters import AUTOMATIC, Parameters, is_direct
 from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.expr import known_factor, variables
 
@@ -50,7 +50,7 @@ def lockstep_candidates(
 
 def _scheduled(job: Job, target: Target, instruction: MatrixInstruction, tile: Parameters) -> Iterator[Parameters]:
     number, asked = tile.number, job.parameters
-    sums = _sums(job, tile)
+    sums = sums_held(job, tile)
     if sums == target.operand_registers and _is_asynchronous(target, instruction, asked) and _takes_two_stages(asked):
         # Unrolled, stages have fixed addresses. That pays where a step is short, or transposed reads need many.
         transposed = any(_runs_across_k(read) for side in sides(job.products[0]) for read in reads_of(side.data))
@@ -61,12 +61,6 @@ def _scheduled(job: Job, target: Target, instruction: MatrixInstruction, tile: P
     yield from islice(options, 1) if 0 < target.operand_registers <= sums else options
 
 
-def _sums(job: Job, tile: Parameters) -> int:
-    """That each thread holds."""
-    held = tile.number("mac_m") * tile.number("mac_n") * tile.number("workgroup_size_z") * len(job.products)
-    return held // tile.threads
-
-
 def _is_asynchronous(target: Target, instruction: MatrixInstruction, asked: Parameters) -> bool:
     """Whether the operands are likely to go straight to shared memory."""
     paths = (asked.load_path_a, asked.load_path_b)
@@ -75,7 +69,7 @@ def _is_asynchronous(target: Target, instruction: MatrixInstruction, asked: Para
 
 
 def _takes_two_stages(asked: Parameters) -> bool:
-    staged = not any(str(path).endswith("ToVGPR") for path in (asked.load_path_a, asked.load_path_b))
+    staged = not any(is_direct(path) for path in (asked.load_path_a, asked.load_path_b))
     return staged and asked.prefetch is not False and not asked.prefetch_in_flight and asked.stages in (None, 2)
 
 
@@ -122,7 +116,7 @@ def _depth(job: Job, target: Target, instruction: MatrixInstruction, tile: Param
     stages = asked.stages or (number("prefetch_in_flight") + 1 if is_asynchronous or asked.ping_pong else 1)
     waves = (max(number("workgroup_size_x") // target.wave_size, 1), number("workgroup_size_y"))
     threads, lines, sharers = tile.threads, (number("mac_m"), number("mac_n")), number("workgroup_size_z")
-    room = target.registers_beside(_sums(job, tile), threads * number("workgroups_per_cu"))
+    room = target.registers_beside(sums_held(job, tile), threads * number("workgroups_per_cu"))
     operands = zip(operand_bytes(job), lines, waves, strict=True)
     held = (
         sum(max(stored, taken) * extent / sharing for (stored, taken), extent, sharing in operands) / target.wave_size

@@ -7,7 +7,7 @@ from math import ceil, hypot
 
 from roller.lowering.job import Job, Read, Value, reads_of
 from roller.lowering.matching import sides
-from roller.lowering.parameters import Parameters
+from roller.lowering.parameters import Parameters, is_direct
 from roller.lowering.passes.stream_k import most_sharers
 from roller.lowering.rewrites.operands import block_of
 from roller.lowering.target import MatrixInstruction, Target
@@ -43,9 +43,13 @@ def staged_bytes(job: Job, parameters: Parameters, in_shared: str = "") -> tuple
     a, b = (
         taken if side == in_shared else stored for side, (stored, taken) in zip("ab", operand_bytes(job), strict=True)
     )
-    return a * (not str(parameters.load_path_a).endswith("ToVGPR")), b * (
-        not str(parameters.load_path_b).endswith("ToVGPR")
-    )
+    return a * (not is_direct(parameters.load_path_a)), b * (not is_direct(parameters.load_path_b))
+
+
+def sums_held(job: Job, tile: Parameters) -> int:
+    """The sums that each thread holds."""
+    held = tile.number("mac_m") * tile.number("mac_n") * tile.number("workgroup_size_z") * len(job.products)
+    return held // tile.threads
 
 
 def stage_bytes(job: Job, parameters: Parameters, in_shared: str = "") -> int:
@@ -126,7 +130,7 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
     def gathering(sharers: float) -> float:
         return _GATHER_CLOCKS + (sharers + 1) * sum_bytes / _STORE_BYTES_PER_CLOCK if sharers > 1 else 0
 
-    if parameters.stream_k in (None, "none"):
+    if not parameters.streams:
         splits = number("split_k")
         working, tail = min(tiles * splits, units), finishing + gathering(splits)
         rounds = ceil(tiles * splits / units)

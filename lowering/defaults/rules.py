@@ -1,24 +1,15 @@
 """Why a complete set of parameters cannot work, as far as can be told before the passes run."""
 
 from roller.lowering.defaults.idle import idle_setting
-from roller.lowering.defaults.model import stage_bytes
+from roller.lowering.defaults.model import stage_bytes, sums_held
 from roller.lowering.job import Job, Reduce
+from roller.lowering.matching import waves_along
 from roller.lowering.parameters import Parameters
 from roller.lowering.passes.stream_k import splits_k
 from roller.lowering.target import MatrixInstruction, Target
 
 _SPARE_REGISTERS = 24
 _FOR_PRODUCERS = 16  # what each thread gives up to the waves that copy
-
-
-def waves_along(parameters: Parameters, target: Target, instruction: MatrixInstruction) -> dict[str, float]:
-    """How many instructions run side by side along m and n."""
-    waves = {
-        "m": parameters.number("workgroup_size_x") / target.wave_size,
-        "n": float(parameters.number("workgroup_size_y")),
-    }
-    waves["n" if parameters.swap_operands else "m"] /= instruction.threads // target.wave_size
-    return waves
 
 
 def objection(job: Job, target: Target, instruction: MatrixInstruction, parameters: Parameters) -> str | None:
@@ -43,7 +34,7 @@ def objection(job: Job, target: Target, instruction: MatrixInstruction, paramete
         return f"a workgroup has at most {target.max_threads} threads"
     if threads * number("workgroups_per_cu") > target.resident_threads:
         return f"workgroups_per_cu times {threads} threads must not exceed {target.resident_threads}"
-    sums = number("mac_m") * number("mac_n") * number("workgroup_size_z") * len(job.products) // threads
+    sums = sums_held(job, parameters)
     registers = min(target.max_registers, target.registers // threads // number("workgroups_per_cu"))
     if sums + _SPARE_REGISTERS + _FOR_PRODUCERS * instruction.reads_shared > registers:
         return f"each thread would hold {sums} sums in its {registers} registers; choose a smaller tile or more waves"
@@ -70,7 +61,7 @@ def _scheduling_objection(
         return "a cluster cannot run along grouped rows"
     if parameters.workgroup_remap_xcc and target.chiplets == 1:
         return "workgroup_remap_xcc needs a GPU with chiplets"
-    streams = parameters.stream_k not in (None, "none")
+    streams = parameters.streams
     if streams and number("split_k") > 1:
         return "give stream_k or split_k, not both"
     if streams and parameters.batch_invariant:

@@ -330,7 +330,7 @@ class Emitter:
         rest = iter(values)
         for register, elements in uses:
             whole = self.machine.carries_vectors or register.dtype.bits == 6
-            words = 1 if whole else -(-len(elements) * register.dtype.bits // 32)
+            words = 1 if whole else register.words(elements)
             self._unpack((register, elements), [next(rest) for _ in range(words)])
         for name, value in zip(names, rest, strict=True):
             self.indices.assign(name, value)

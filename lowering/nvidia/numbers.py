@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from roller.lowering.emit.bits import Piece, code_of, pack, word_at
+from roller.lowering.emit.bits import Piece, code_of, pack, pieces_of, word_at
 from roller.lowering.emit.builder import FLOAT, I32, Value, integer
 from roller.lowering.emit.numbers import Numbers
 from roller.lowering.nvidia.tables import PTX_TYPES
@@ -23,7 +23,7 @@ class NvidiaNumbers(Numbers):
         if widens and result is BF16 and source in (FP4, FP8, BF8) and len(operands[0]) % 2 == 0:
             pairs = ([run[first : first + 2] for run in operands] for first in range(0, len(operands[0]), 2))
             words = [self._widened(op, source, *pair) for pair in pairs]
-            return [Piece(word, bit) for word in words for bit in (0, 16)]
+            return pieces_of(words, 16, len(operands[0]))
         return super().compute(op.removesuffix("_by_modest"), result, dtypes, operands)
 
     def _widened(self, op: str, dtype: DataType, pair: Sequence[Piece], scales: Sequence[Piece] = ()) -> Value:

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from roller.lowering.control import Copy, Register, View
-from roller.lowering.copies import WIDEST_ACCESS, CopyInstruction, at_zero
+from roller.lowering.control import Copy, Register
+from roller.lowering.copies import WIDEST_ACCESS, CopyInstruction
 from roller.lowering.fragments import Digit, count
 from roller.lowering.kernel_graph import KernelGraph
+from roller.lowering.passes.staging import frame_view, lane_positions
 from roller.lowering.passes.vectorise import plan_copy
 from roller.lowering.shared import Shared, conflicts
 from roller.lowering.target import Target
-from roller.ops.expr import evaluate, variables
-from roller.ops.transforms import walk
+from roller.ops.expr import variables
 
 
 class Access(NamedTuple):
@@ -30,16 +30,13 @@ class Access(NamedTuple):
 def access(
     kernel: KernelGraph, shared: Shared, frame: str, instruction: CopyInstruction | None = None, writes: bool = False
 ) -> Access:
-    coordinates, fragment = kernel.walk(frame), kernel.fragments[frame]
-    local = {f"{axis}.local": coordinates[f"{axis}.local"] for axis in fragment.axes}
-    view = View(shared, "", offset=walk(shared.edges(), {**local, "slot": 0})["address"])
+    view, fragment = frame_view(kernel, shared, frame), kernel.fragments[frame]
     register = Register(
         "", shared.dtype, frame, tuple(d for d in fragment.registers if d.name in variables(view.offset))
     )
     planned = Copy(register, view, frame) if writes else Copy(view, register, frame, instruction=instruction)
     copy, run = plan_copy(kernel, planned)
-    offset, lanes = at_zero(copy.views[0], fragment.registers).offset, np.arange(kernel.target.wave_size)
-    positions = evaluate(offset, dict.fromkeys(variables(offset), 0) | {"lane": lanes}) + 0 * lanes
+    positions = lane_positions(kernel, copy.views[0], frame)
     return Access(positions, count(run), count(register.digits) // count(run), writes)
 
 

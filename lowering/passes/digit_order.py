@@ -8,6 +8,7 @@ from roller.lowering.copies import vector_values
 from roller.lowering.fragments import Digit, Digits, digits, leading, without
 from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.memory_order import memory_order
+from roller.lowering.parameters import is_direct
 from roller.lowering.passes.paths import loads_of, path_of
 from roller.lowering.target import MatrixInstruction
 
@@ -42,7 +43,7 @@ def stored_lines(kernel: KernelGraph) -> dict[Digit, Digit]:
     """New names for the digits of m and n: lanes that load straight to registers take lines as they are stored."""
     names: dict[Digit, Digit] = {}
     for load in _data_loads(kernel):
-        if str(path_of(kernel, load)[1]).endswith("ToVGPR"):
+        if is_direct(path_of(kernel, load)[1]):
             natural = kernel.tile_digits("m" if load.frame == "a" else "n")
             stored = [digit for digit in memory_order(kernel, load.views[0]) if digit in natural]
             if [digit.extent for digit in stored] == [digit.extent for digit in natural]:

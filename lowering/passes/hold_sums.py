@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from roller.lowering.control import Body, KeepOrder, Multiply, Node, Pin, Use, find, rewrite_bodies
-from roller.lowering.fragments import count
-from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.kernel_graph import KernelGraph
 
 _PINNED_TOGETHER = 32  # sums that LLVM may schedule as it likes
 
 
 def holds_sums_apart(kernel: KernelGraph) -> bool:
-    sums = count(kernel.fragments[OUTPUT].registers) * len(kernel.job.products)
+    sums = kernel.sums
     return kernel.target.holds_apart(sums, kernel.threads * kernel.parameters.number("workgroups_per_cu"))
 
 

@@ -6,7 +6,7 @@ from roller.lowering.control import Combine, Copy, Multiply, Node, View, find, r
 from roller.lowering.copies import vector_values
 from roller.lowering.fragments import REPLICA, Digits, Fragment, count, digits, leading, spread, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
-from roller.lowering.matching import instruction_of
+from roller.lowering.matching import instruction_of, waves_along
 from roller.lowering.memory_order import SECTOR_BYTES, copy_fragment, memory_order, orders_of
 from roller.lowering.passes.digit_order import packed_k_order, stored_lines
 from roller.lowering.shared import Shared
@@ -35,11 +35,7 @@ def _place_multiplies(kernel: KernelGraph) -> None:
     axes = {"i": "n", "j": "m"} if swapped else {"i": "m", "j": "n"}
     instruction = instruction.placed(axes, dict(zip(digits("k", kernel.tile("k")), k_order, strict=True)) | lines)
     result = instruction.fragments["result"]
-    waves = {
-        "m": parameters.number("workgroup_size_x") // kernel.target.wave_size,
-        "n": parameters.number("workgroup_size_y"),
-    }
-    waves[axes["i"]] //= instruction.threads // kernel.target.wave_size
+    waves = {axis: int(n) for axis, n in waves_along(parameters, kernel.target, instruction).items()}
     own = result.threads + result.registers
     dealt = {axis: _deal(without(kernel.tile_digits(axis), own), waves[axis], axis) for axis in "mn"}
     steps = k_order[len(digits("k", max(instruction.shape[2], instruction.promote_every))) :]

@@ -52,7 +52,7 @@ def _ordered(kernel: KernelGraph, nodes: Sequence[Node]) -> Iterable[Node]:
     for sink in demand.sinks():
         pieces.setdefault(getattr(sink, "elements", (0,))[0] & mask_of(between), []).append(sink)
     loads = [node for node in nodes if _is_load(node)]
-    if sum(-(-len(some) * r.dtype.bits // 32) for node in loads for r, some in node.writes) <= _EARLY_REGISTERS:
+    if sum(r.words(some) for node in loads for r, some in node.writes) <= _EARLY_REGISTERS:
         yield from demand.take(loads)  # so that their latency is met once
     for number, (_, sinks) in enumerate(sorted(pieces.items())):
         work = demand.take(sink for sink in sinks if sink not in boxes)

@@ -29,8 +29,7 @@ from roller.lowering.control import (
     find,
     substitute,
 )
-from roller.lowering.fragments import count
-from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.passes.pipeline_lockstep import is_asynchronous
 from roller.lowering.passes.timetable import Load, Timetable
 from roller.ops.expr import Index
@@ -68,7 +67,7 @@ class _Step:
         instruction = find(loop.body, Multiply)[0].instruction
         assert instruction
         self.latency = ceil(_READ_CLOCKS / instruction.clocks)
-        sums = count(kernel.fragments[OUTPUT].registers) * len(kernel.job.products)
+        sums = kernel.sums
         room = kernel.target.registers_beside(sums, kernel.threads * self.parameters.number("workgroups_per_cu"))
         room -= _OTHER_REGISTERS + sum(fetch.words for fetch in self.table.fetches)
         wanted = sum(load.words for load in self.table.loads)

@@ -51,7 +51,7 @@ def overlap_epilogue(kernel: KernelGraph) -> KernelGraph:
 
 
 def _registers(uses: Sequence[Use]) -> int:
-    return sum(-(-len(some) * register.dtype.bits // 32) for register, some in set(uses))
+    return sum(register.words(some) for register, some in set(uses))
 
 
 def _overlapped(tiles: Loop, steps: Loop, room: int) -> Body:

@@ -29,8 +29,7 @@ from roller.lowering.control import (
     find,
     rewrite,
 )
-from roller.lowering.fragments import count
-from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.passes.head_start import head_start
 from roller.lowering.passes.pipeline_lockstep import in_lockstep, stage_range
 from roller.lowering.passes.ring import at_step, fills
@@ -138,7 +137,7 @@ def even_share(kernel: KernelGraph) -> int:
 
 
 def _lacks_registers(kernel: KernelGraph) -> bool:
-    return 2 * count(kernel.fragments[OUTPUT].registers) * len(kernel.job.products) + 48 > even_share(kernel)
+    return 2 * kernel.sums + 48 > even_share(kernel)
 
 
 def _register_shares(kernel: KernelGraph, only_boxes: bool) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from roller.lowering.copies import PerLane, vector_values
 from roller.lowering.fragments import Digits, count, leading, without
 from roller.lowering.kernel_graph import WORKGROUP, KernelGraph
 from roller.lowering.memory_order import copy_fragment, memory_order, orders_of
+from roller.lowering.parameters import is_direct
 from roller.lowering.passes.paths import (
     add_passing_frame,
     copying_threads,
@@ -55,7 +56,7 @@ def _stage_for_matrix_unit(kernel: KernelGraph, role: str) -> None:
         loads = [load for load in loads_of(kernel) if load.frame == operand.frame]
         load = next((load for load in loads if load.destination == operand), None)
         paths = {path_of(kernel, one)[1] for one in loads}
-        if role == "b" and (direct := next((x for x in loads if str(path_of(kernel, x)[1]).endswith("ToVGPR")), None)):
+        if role == "b" and (direct := next((x for x in loads if is_direct(path_of(kernel, x)[1])), None)):
             raise refusal(kernel, direct, "the matrix unit reads this operand from shared memory")
         layouts = list(_unit_layouts(kernel, operand))
         boxed = None
@@ -127,7 +128,7 @@ def _box(kernel: KernelGraph, load: Copy, shared: Shared) -> Box | None:
 def _stage_for_registers(kernel: KernelGraph, load: Copy) -> list[Node]:
     """The copies that bring a load's tile to shared memory as it is, and from there to the load's registers."""
     _, path = path_of(kernel, load)
-    if str(path).endswith("ToVGPR"):
+    if is_direct(path):
         return [replace(load, instruction=PerLane(flat=True) if is_flat(path) else None)]
     assert isinstance(load.destination, Register)
     label, dtype = f"{load.destination}.tile", load.destination.dtype

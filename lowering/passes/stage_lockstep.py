@@ -9,7 +9,7 @@ from roller.lowering.fragments import REPLICA, Digits, count, digits, leading, s
 from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.matching import instruction_of
 from roller.lowering.memory_order import memory_order
-from roller.lowering.parameters import AUTOMATIC
+from roller.lowering.parameters import AUTOMATIC, is_direct
 from roller.lowering.passes import banks
 from roller.lowering.passes.paths import add_passing_frame, fill_through, is_flat, k_first, loads_of, path_of, refusal
 from roller.lowering.passes.resolve import resolve_copy
@@ -60,7 +60,7 @@ class _Operand:
         self.swizzle_mode = None if self.is_scale else kernel.parameters.lds_swizzle_mode
 
     def copies(self) -> list[Node]:
-        if str(self.path).endswith("ToVGPR"):
+        if is_direct(self.path):
             self._check_scale_width(Shared("", self.dtype, self.order))
             flat = replace(self.reader or PerLane(), flat=True) if is_flat(self.path) else None
             return [replace(self.load, instruction=flat or self.reader)]
@@ -71,7 +71,7 @@ class _Operand:
         """The instruction that fills the registers, where parameters ask for one."""
         kernel, parameters = self.kernel, self.kernel.parameters
         if not self.is_scale:
-            return PerLane(size_bytes=8) if parameters.k_pack == 1 and not str(self.path).endswith("ToVGPR") else None
+            return PerLane(size_bytes=8) if parameters.k_pack == 1 and not is_direct(self.path) else None
         if parameters.swizzle_scale is None or not self.load.frame.startswith("scale"):
             return None
         instruction = instruction_of(kernel.job, kernel.target)

@@ -54,7 +54,7 @@ def _is_scattered(kernel: KernelGraph, store: Copy) -> bool:
 def _by_boxes(kernel: KernelGraph, store: Copy) -> list[Node] | None:
     source, view = store.source, store.destination
     assert isinstance(source, Register) and isinstance(view, View)
-    if not kernel.producer_waves or store.when or source.dtype.bits < 8:
+    if store.when or source.dtype.bits < 8:
         return None
     fragment, order = kernel.fragments[OUTPUT], memory_order(kernel, view)
     within = leading(fragment.threads, GROUP_THREADS)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from roller.lowering.boxes import Box, BoxCopy, Strides, find_strides
 from roller.lowering.control import Copy, View
@@ -24,17 +25,24 @@ def shared_view(kernel: KernelGraph, shared: Shared) -> View:
     return View(shared, f"{shared.label}.address")
 
 
+def frame_view(kernel: KernelGraph, shared: Shared, frame: str) -> View:
+    """Where a frame's elements lie in a buffer's first slot."""
+    coordinates = kernel.walk(frame)
+    local = {f"{axis}.local": coordinates[f"{axis}.local"] for axis in kernel.fragments[frame].axes}
+    return View(shared, "", offset=walk(shared.edges(), {**local, "slot": 0})["address"])
+
+
+def lane_positions(kernel: KernelGraph, view: View, frame: str) -> NDArray[np.int64]:
+    """The offset of each lane's first element, in the first wave."""
+    offset, lanes = at_zero(view, kernel.fragments[frame].registers).offset, np.arange(kernel.target.wave_size)
+    return np.asarray(evaluate(offset, dict.fromkeys(variables(offset), 0) | {"lane": lanes}) + 0 * lanes)
+
+
 def reading_cost(kernel: KernelGraph, shared: Shared, frame: str) -> tuple[float, int]:
     """The passes through the banks for each value that a frame reads from a buffer, and how many are conflicts."""
-    coordinates, fragment = kernel.walk(frame), kernel.fragments[frame]
-    local = {f"{axis}.local": coordinates[f"{axis}.local"] for axis in fragment.axes}
-    view = View(shared, "", offset=walk(shared.edges(), {**local, "slot": 0})["address"])
-    run = contiguous(view, fragment.registers, vector_values(shared.dtype))
-    offset = at_zero(view, fragment.registers).offset
-    lanes = np.arange(kernel.target.wave_size)
-    addresses = (
-        evaluate(offset, dict.fromkeys(variables(offset), 0) | {"lane": lanes}) + 0 * lanes
-    ) * shared.dtype.bits
+    view = frame_view(kernel, shared, frame)
+    run = contiguous(view, kernel.fragments[frame].registers, vector_values(shared.dtype))
+    addresses = lane_positions(kernel, view, frame) * shared.dtype.bits
     read_bytes = min(1 << (-(-count(run) * shared.dtype.bits // 8) - 1).bit_length(), 16)
     extra = conflicts(kernel.target, addresses // 8, read_bytes)
     return (len(kernel.target.conflict_groups(read_bytes)) + extra) / count(run), extra

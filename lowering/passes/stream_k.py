@@ -17,7 +17,7 @@ _VECTOR = 4  # sums that a thread stores side by side
 
 
 def splits_k(parameters: Parameters) -> bool:
-    return parameters.number("split_k") > 1 or parameters.stream_k not in (None, "none")
+    return parameters.number("split_k") > 1 or parameters.streams
 
 
 def most_sharers(parameters: Parameters) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from roller.lowering.control import Compute, Copy, Multiply, Node, Register, View
 from roller.lowering.copies import TRADE, TradedLoad
 from roller.lowering.demand import Demand
-from roller.lowering.fragments import count, mask_of, without
+from roller.lowering.fragments import mask_of, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.passes.ring import fills
 from roller.ops.types import SCALE_TYPES
@@ -27,7 +27,7 @@ class Load:
 
     @property
     def words(self) -> int:
-        return -(-len(self.copy.elements) * self.register.dtype.bits // 32)
+        return self.register.words(self.copy.elements)
 
 
 class Timetable:
@@ -67,7 +67,7 @@ def _in_order(kernel: KernelGraph, multiplies: list[Multiply], others: Sequence[
             in_one_read |= node.elements[0] ^ node.elements[-1]
     along_k = mask_of(kernel.tile_digits("k"))
     masks = [along_k & ~in_one_read, halves, -1]
-    if 0 < kernel.target.operand_registers <= count(kernel.fragments[OUTPUT].registers) * len(kernel.job.products):
+    if 0 < kernel.target.operand_registers <= kernel.sums:
         # With no register of their kind to spare, LLVM keeps sums in place only if a trip visits each at most twice.
         visits = len({multiply.first & masks[0] for multiply in multiplies}) * kernel.parameters.number("unroll_k")
         masks = [*masks[visits > 2 : 2], ~along_k, -1]

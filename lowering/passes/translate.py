@@ -96,11 +96,6 @@ class _Translator:
             if frame != OUTPUT:  # what lies in the padding reaches only results that are never stored
                 limits[axis] = max(size, memory.padded(name), key=known_factor)
             elif stored and known_factor(memory.padded(name)) % memory.dtype.group == 0:
-                limits[axis] = round_up(size, memory.dtype.group) if _packs_along(place, name) else size
+                # A store of the last value takes the padding in its bytes along.
+                limits[axis] = round_up(size, memory.dtype.group) if memory.packs_along(name) else size
         return View(memory, f"{prefix}.address", tuple(limits.items()))
-
-
-def _packs_along(place: Place, name: str) -> bool:
-    """Whether neighbours along "row" or "col" share bytes, so that a store of the last must take its padding along."""
-    step = place.memory.address(0, *((1, 0) if name == "row" else (0, 1)))
-    return isinstance(step, int) and step < place.memory.dtype.group

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from roller.lowering.job import AXES, B, Job, K, M, Memory, N, Place, Read, Value, Workspace, Write, read, reads_of
 from roller.lowering.matching import constant_in_blocks
-from roller.ops.expr import Index, ceil_div, known_factor
+from roller.ops.expr import Index, ceil_div, known_factor, round_up
 from roller.ops.layout import Layout
 
 
@@ -45,7 +45,7 @@ def stored_first(job: Job, value: Value, name: str, layout: Layout, pads_to: int
     block = block_of(value)
     maker, made = over_lines(job, value, name, "n", block)
     length = maker.size("n")
-    padded = length if known_factor(length) % pads_to == 0 else ceil_div(length, pads_to) * pads_to
+    padded = length if known_factor(length) % pads_to == 0 else round_up(length, pads_to)
     memory = Memory.temporary(name, value.dtype, layout, maker.size("m"), padded)
     batch = B if "b" in dict(maker.sizes) else 0
     maker = replace(
