@@ -12,7 +12,7 @@ import time
 os.environ["ROLLER_CACHE_MB"] = "0"
 os.environ["TRITON_ALWAYS_COMPILE"] = "1"
 _folder = tempfile.TemporaryDirectory()
-os.environ["TRITON_CACHE_DIR"] = _folder.name
+os.environ["TRITON_CACHE_DIR"] = os.environ["ROLLER_CACHE_DIR"] = _folder.name  # a limit of 0 still reads old entries
 
 from benchmarks.amd_gemms import Gemm, in_roller, in_triton  # noqa: E402
 
