@@ -45,7 +45,6 @@ class Command:
         self._depths: list[int] = []
         self._declared: dict[int, int] = {}  # the outermost SubTileTranspose of a Tensor
         self._layouts: dict[str, Layout] = {}
-        self._fingerprint = (0, "")
 
     def add(self, op: ops.Operation | xops.XOp) -> Tag:
         """Checks an operation and appends it. A refused one leaves the Command as it was."""
@@ -262,9 +261,7 @@ class Command:
 
     def fingerprint(self) -> str:
         """A digest that is equal for equal Commands, in any process."""
-        if self._fingerprint[0] != len(self.operations):
-            self._fingerprint = len(self.operations), hashlib.sha256(self.to_json().encode()).hexdigest()
-        return self._fingerprint[1]
+        return hashlib.sha256(self.to_json().encode()).hexdigest()
 
     # Sizes and values.
 
@@ -274,7 +271,7 @@ class Command:
 
     def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """The outputs' shapes as a caller sees them: work on vectors alone gives a vector."""
-        return shape_rules.output_shapes(self, shapes)
+        return shape_rules.output_shapes(self, shapes, self.infer(shapes))
 
     def check_given(self, names: Collection[str], scalars: Mapping[str, float]) -> None:
         """Refuses a launch that leaves out a Scalar, or a Tensor that these scalars' values make it read."""

@@ -11,7 +11,7 @@ from . import operations as ops
 from . import quantization, random_numbers
 from .command import Command
 from .errors import RollerError, unknown
-from .shapes import Shape, normalise, zero_factor, zero_tags
+from .shapes import Shape, normalise, output_shapes, zero_factor, zero_tags
 from .types import BOOL, FP32, INT32, UINT32, DataType
 
 Array = NDArray[np.float64]
@@ -113,7 +113,8 @@ class Reference:
         scalars = {name: float(value) for name, value in self.given.items() if name in cmd.scalars}
         cmd.check_given(self.given, scalars)
         given_shapes = {name: value.shape for name, value in self.given.items() if name in cmd.tensors}
-        self.shapes, self.output_shapes = cmd.infer(given_shapes), cmd.output_shapes(given_shapes)
+        self.shapes = cmd.infer(given_shapes)
+        self.output_shapes = output_shapes(cmd, given_shapes, self.shapes)
         self.zeros = zero_tags(cmd, scalars)
         self.values: dict[int, Array] = {}
         with np.errstate(all="ignore"):

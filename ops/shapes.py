@@ -90,8 +90,8 @@ def infer(cmd: Command, given: Mapping[str, Shape]) -> dict[int, Shape]:
     return _Inference(cmd, given).run()
 
 
-def output_shapes(cmd: Command, given: Mapping[str, Shape]) -> dict[str, Shape]:
-    shapes = infer(cmd, given)
+def output_shapes(cmd: Command, given: Mapping[str, Shape], shapes: Mapping[int, Shape]) -> dict[str, Shape]:
+    """`shapes` is what `infer` made of `given`."""
     ranks: list[int] = []  # as NumPy would have them
     for tag, op in enumerate(cmd.operations):
         if isinstance(op, ops.Tensor):
@@ -215,12 +215,14 @@ class _Inference:
                 )
         return data
 
+    def both(self, op: ops.T_Mul) -> str:
+        return f"{self.sized(op.a)} and {self.sized(op.b)}"
+
     def product(self, op: ops.T_Mul) -> Shape:
         (*batch_a, m, k), (*batch_b, k_b, n) = self.shapes[op.a], self.shapes[op.b]
-        both = f"{self.sized(op.a)} and {self.sized(op.b)}"
         if k != k_b:
             hint = "; b is K x N, so pass its transpose" if n == k else ""
-            raise RollerError(f"{both}, but a's {k} columns must equal b's {k_b} rows{hint}")
+            raise RollerError(f"{self.both(op)}, but a's {k} columns must equal b's {k_b} rows{hint}")
         if op.groups is not None:
             if self.length(op.groups) != batch_b[0] + 1:
                 raise RollerError(
@@ -228,11 +230,11 @@ class _Inference:
                     f"from 0 to {m}, not {self.length(op.groups)}"
                 )
             if m and not batch_b[0]:
-                raise RollerError(f"{both}: rows need at least one group")
+                raise RollerError(f"{self.both(op)}: rows need at least one group")
             return m, n
         counts = set(batch_a + batch_b)
         if len(counts - {1}) > 1:
-            raise RollerError(f"{both}; their batches must be equal or 1")
+            raise RollerError(f"{self.both(op)}; their batches must be equal or 1")
         return (*(counts - {1} or counts), m, n)
 
     def stored(self, op: ops.Store) -> Shape:

@@ -137,7 +137,8 @@ def _value_table(dtype: DataType) -> NDArray[np.float64]:
     values = np.ldexp(normal + mantissa / (1 << dtype.mantissa_bits), exponent)
     if dtype.has_infinity:
         values = np.where(values > dtype.largest, np.where(mantissa == 0, np.inf, np.nan), values)
-    values[values > dtype.largest] *= 1 if dtype.has_infinity else np.nan
+    else:
+        values[values > dtype.largest] = np.nan
     values[codes > ones] *= -1
     if dtype.nan == "negative_zero":
         values[ones + 1] = np.nan
@@ -224,3 +225,8 @@ def _named(name: str) -> DataType:
         narrow = "int32" if "int" in key else "float32"
         raise RollerError(f"type {name!r} is not supported: kernels work in 32 bits or fewer; convert to {narrow}")
     raise unknown("type", name, TYPES)
+
+
+def as_scale_type(dtype: DataType) -> DataType:
+    """What scales that are stored as `dtype` mean."""
+    return {UINT8: E8M0, FP8: E4M3}.get(dtype, dtype)

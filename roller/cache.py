@@ -36,7 +36,7 @@ def folder() -> Path:
 def limit_bytes() -> int:
     written = os.environ.get("ROLLER_CACHE_MB") or str(DEFAULT_LIMIT_MB)
     if not written.isdecimal():
-        raise RollerError(f"ROLLER_CACHE_MB must be a whole number of megabytes (0 for no cache), not {written!r}")
+        raise RollerError(f"ROLLER_CACHE_MB must be a whole number of megabytes (0 writes nothing), not {written!r}")
     return int(written) << 20
 
 
@@ -123,10 +123,10 @@ def _our_tools() -> str:
     return key_of_files([*sources, sources[0].with_name("llvm_worker.py")])
 
 
-def assemble(llvm_ir: str, symbol: str, processor: str, optimization: int = 2, *, eager: bool = False) -> Binary:
+def assemble(llvm_ir: str, symbol: str, processor: str, *, eager: bool = False) -> Binary:
     """`toolchain.assemble`, through the cache."""
-    name = key(llvm_ir, symbol, processor, optimization, toolchain.identity(processor), _our_tools())
-    compiled = functools.cache(lambda: toolchain.assemble(llvm_ir, symbol, processor, optimization, eager=eager))
+    name = key(llvm_ir, symbol, processor, toolchain.identity(processor), _our_tools())
+    compiled = functools.cache(lambda: toolchain.assemble(llvm_ir, symbol, processor, eager=eager))
 
     def listing() -> bytes:
         binary = compiled()
@@ -136,7 +136,7 @@ def assemble(llvm_ir: str, symbol: str, processor: str, optimization: int = 2, *
 
     def code_object() -> bytes:
         if processor.startswith("gfx"):
-            return _remembered(f"{name}.object", lambda: toolchain.amd_code_object(llvm_ir, processor, optimization))
+            return _remembered(f"{name}.object", lambda: toolchain.amd_code_object(llvm_ir, processor))
         return _remembered(f"{name}.object", lambda: compiled().code_object)
 
     assembly, stats = json.loads(_remembered(f"{name}.listing", listing))

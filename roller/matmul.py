@@ -17,7 +17,7 @@ from roller.ops import BlockQuantize, BlockScale, Command, Scalar, SubTileTransp
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
 from roller.ops.tags import Tag
-from roller.ops.types import E4M3, E8M0, FP8, FP32, UINT8, DataType, data_type
+from roller.ops.types import E8M0, FP32, DataType, as_scale_type, data_type
 from roller.program import Program
 from roller.runtime import devices
 from roller.runtime.binding import array_in
@@ -93,7 +93,7 @@ def _operand_forms(side: str, data: Any, scales: Any, block: int | None) -> tupl
         return form, _Form(E8M0 if isinstance(scales, np.uint8) else FP32, is_number=True)
     name = f"scale_{side}"
     scale_form, scale_shape = _inspect(name, scales, order)
-    dtype = {UINT8: E8M0, FP8: E4M3}.get(scale_form.dtype, scale_form.dtype)
+    dtype = as_scale_type(scale_form.dtype)
     if math.prod(scale_shape) == 1 and len(scale_shape) < 2:
         scale_shape = (1, 1)
     if len(scale_shape) < 2:

@@ -15,13 +15,13 @@ def prepare(b: Any, scale_b: Any = None, target: str | None = None) -> tuple[Pac
     `roller.matmul` takes the two results as they are; a Command declares each by `SubTileTranspose(t, packed.layout)`.
     """
     table = targets.target(target or devices.default_target())
-    weights = b if isinstance(b, Packed) else as_packed(b, None, "N", "b")
+    weights = as_packed(b, None, "N", "b")
     if not weights.dtype.is_float or len(weights.shape) < 2:
         raise RollerError(f"b must be a K x N matrix of floats, not {weights.dtype} of shape {weights.shape}")
     data = preSwizzle(weights, prepared.data_layout(table, weights.dtype).T)
     if scale_b is None:
         return data, None
-    scales = scale_b if isinstance(scale_b, Packed) else as_packed(scale_b, None, "N", "scale_b")
+    scales = as_packed(scale_b, None, "N", "scale_b")
     if len(scales.shape) < 2 or not 0 <= scales.shape[-2] <= weights.shape[-2] or scales.shape[-1] > weights.shape[-1]:
         raise RollerError(f"b is {weights.shape}, so scale_b must be K/block x N, not {scales.shape}")
     return data, preSwizzle(scales.view(E8M0) if scales.dtype is UINT8 else scales, prepared.scale_layout(table).T)

@@ -54,7 +54,7 @@ def _experts(weights, scales):
     return cmd
 
 
-def grouped(*settings):
+def grouped():
     stacked = Operand.random("mxfp4", EXPERTS * HIDDEN, HIDDEN)
     values = stacked.values().view(EXPERTS, HIDDEN, HIDDEN)
     plain = [
@@ -73,9 +73,8 @@ def grouped(*settings):
         exact, magnitudes = (torch.cat([f(a) @ f(w).T for a, w in pairs]) for f in (torch.clone, torch.abs))
         layers = [contenders.humming_call(layer, rows, "grouped_contiguous") for layer in theirs]
         calls = {"Humming": [partial(layer, x, expert_layout=offsets) for layer in layers]}
-        for setting in settings or [{}]:
-            program = partial(roller.compile(_experts(*ours[0]), **setting), X=x, offsets=offsets.int())
-            calls[f"Roller {setting or ''}".strip()] = [partial(program, W=w, scales=s) for w, s in ours]
+        program = partial(roller.compile(_experts(*ours[0])), X=x, offsets=offsets.int())
+        calls["Roller"] = [partial(program, W=w, scales=s) for w, s in ours]
         times = {}
         for name, own in calls.items():
             check_close(own[0](), exact, magnitudes, name)

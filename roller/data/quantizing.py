@@ -18,7 +18,7 @@ from roller.ops.errors import RollerError
 from roller.ops.expr import ceil_div, round_up
 from roller.ops.layouts import plain
 from roller.ops.quantization import BLOCKS, check_format, dequantize_codes, quantize_codes, scale_shape
-from roller.ops.types import E4M3, E8M0, FP8, UINT8, DataType, data_type, storage_type
+from roller.ops.types import UINT8, DataType, as_scale_type, data_type, storage_type
 
 Quantized = tuple[Packed, Packed]
 _TILE_VALUES = 1 << 20  # one pass reads a tile once from memory, and a second time from cache
@@ -142,7 +142,7 @@ def dequantize(
     Both may be in any layout. uint8 scales are e8m0 codes.
     """
     data, factors = as_packed(elements, what="elements"), as_packed(scales, what="scales")
-    scale_type = {UINT8: E8M0, FP8: E4M3}.get(factors.dtype, factors.dtype)
+    scale_type = as_scale_type(factors.dtype)
     if data.dtype is UINT8:
         raise RollerError("elements of uint8 do not tell their type: pass roller.Packed(bytes, shape, type)")
     axes = (-1, -2)[: data.ndim] if axis is None else (_block_axis(axis, data.shape),)

@@ -15,6 +15,7 @@ from roller.lowering.variant import Call, Shape, Storage
 from roller.ops import Command, Scratch, Tensor
 from roller.ops import operations as ops
 from roller.ops.errors import RollerError, unknown
+from roller.ops.shapes import output_shapes
 from roller.ops.types import FP32, DataType
 from roller.runtime.dlpack import Place, dense_strides
 from roller.runtime.libraries import library_of, place_of
@@ -121,7 +122,8 @@ class Binding:
         }
         shapes = {name: operand.shape for name, operand in self.operands.items()}
         self.shapes = cmd.infer(shapes)
-        self.new_shapes = {name: shape for name, shape in cmd.output_shapes(shapes).items() if name not in given}
+        outputs = output_shapes(cmd, shapes, self.shapes)
+        self.new_shapes = {name: shape for name, shape in outputs.items() if name not in given}
         self.is_empty = all(0 in self.shapes[tag] for tag in cmd.outputs.values())
 
         self._check_indices()

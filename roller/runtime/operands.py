@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from roller.data import Packed, as_packed, in_layout
 from roller.data.arrays import holds_pairs, host_array, is_torch
+from roller.lowering.copies import WIDEST_ACCESS
 from roller.lowering.variant import Shape, Storage
 from roller.ops import Tensor, layouts
 from roller.ops.errors import RollerError
@@ -21,7 +22,6 @@ from roller.runtime.dlpack import Place, View
 from roller.runtime.libraries import library_of, place_of
 
 POISON = 0xFF  # NaN in most types, so that a read of unwritten memory shows in the result
-_WIDEST_ACCESS = 16  # bytes
 
 
 class Footprint(NamedTuple):
@@ -85,11 +85,11 @@ class Declaration(NamedTuple):
         """With a single row any pitch is true, so the one that suits kernels best is given."""
         if rows > 1 and row_length:
             return stride
-        return int(round_up(max(row_length, 1), 8 * _WIDEST_ACCESS // math.gcd(self.tensor.dtype.bits, 32)))
+        return int(round_up(max(row_length, 1), 8 * WIDEST_ACCESS // math.gcd(self.tensor.dtype.bits, 32)))
 
 
 def _alignment(address: int) -> int:
-    return math.gcd(address, _WIDEST_ACCESS)
+    return math.gcd(address, WIDEST_ACCESS)
 
 
 def _holds(type_name: str, dtype: DataType) -> bool:

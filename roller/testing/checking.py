@@ -17,7 +17,7 @@ from roller.program import Program, compile
 from roller.testing.bounds import Bounds
 from roller.testing.compare import mismatches, outside
 from roller.testing.guards import Guarded, run_guarded
-from roller.testing.inputs import make_inputs, shapes_of
+from roller.testing.inputs import make_inputs, shapes_of, typed
 
 DEFAULT_SIZES = {"M": 45, "N": 70, "K": 288}  # no multiple of a tile, and past one 32 x 8 tile of scales
 Preparer = Callable[[NDArray[Any]], Any]
@@ -100,7 +100,7 @@ class _Run:
     def _input(self, name: str) -> Guarded:
         tensor, layout = self.cmd.argument(name, Tensor), self.cmd.layout(name)
         numbers = logical_values(self.values[name], tensor.dtype, tensor.order, name)
-        logical = tensor.dtype.encode(numbers).view(tensor.dtype.numpy)
+        logical = typed(numbers, tensor.dtype)
         if not np.array_equal(tensor.dtype.decode(logical.view(tensor.dtype.code_dtype)), numbers, equal_nan=True):
             raise RollerError(f"the values given for {name} do not fit {tensor.dtype}; round them to it first")
         if name not in self.prepare:

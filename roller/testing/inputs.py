@@ -44,7 +44,7 @@ def shapes_of(cmd: Command, given: Mapping[str, Any]) -> dict[str, Shape]:
     return {t.name: logical_values(given[t.name], t.dtype, t.order, t.name).shape for t in tensors}
 
 
-def _typed(values: Any, dtype: DataType) -> NDArray[Any]:
+def typed(values: Any, dtype: DataType) -> NDArray[Any]:
     return dtype.encode(values).view(dtype.numpy)
 
 
@@ -114,7 +114,7 @@ class _Maker:
             return rng.integers(0, 1 << dtype.bits, shape, dtype=np.uint8).view(dtype.numpy)
         else:
             values = magnitude * rng.standard_normal(count, dtype=np.float32)
-        return _typed(values, dtype).reshape(shape)
+        return typed(values, dtype).reshape(shape)
 
     def scalar(self, tag: int) -> float:
         dtype = self.cmd.dtype(tag)

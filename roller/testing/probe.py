@@ -9,6 +9,7 @@ from roller.ops import BlockScale, Command, SubTileTranspose, T_Store_Tiled, Ten
 from roller.ops.errors import unknown
 from roller.ops.types import E8M0, data_type
 from roller.testing.checking import Checked, check
+from roller.testing.inputs import typed
 
 
 class Probe(NamedTuple):
@@ -27,7 +28,7 @@ def scale_probe(rows: int, k: int, operand: str = "A", dtype: object = "fp4") ->
     scales = np.exp2((np.arange(rows)[:, None] + 3 * np.arange(blocks)) % 7)
     picks = np.arange(k)[:, None] == 32 * np.arange(blocks)
     parts = [(np.ones((rows, k)), element), (scales, E8M0), (picks, element), (np.ones((blocks, blocks)), E8M0)]
-    arrays = [each.encode(values).view(each.numpy) for values, each in parts]
+    arrays = [typed(values, each) for values, each in parts]
     if operand == "A":
         return Probe(dict(zip(("A", "scaleA", "B", "scaleB"), arrays, strict=True)), scales)
     return Probe(dict(zip(("B", "scaleB", "A", "scaleA"), (array.T for array in arrays), strict=True)), scales.T)
