@@ -3,6 +3,8 @@
 The GEMMs are tiny and the queue is drained between batches, so the host never waits for the GPU.
 """
 
+import functools
+import itertools
 import statistics
 import subprocess
 import sys
@@ -17,6 +19,8 @@ from roller.matmul import program_for
 from roller.torch import MXLinear
 
 M, N, K = 16, 256, 256
+FOLDED_M = 256  # from here on, MXFP4 x MXFP4 takes a third kernel
+LAYERS = 8
 CALLS, BATCHES = 200, 15
 
 
@@ -33,13 +37,13 @@ def triton_gemm(a, b, scale_a, scale_b, d, m, n, k, TILE_M: tl.constexpr, TILE_N
     tl.store(d + rows[:, None] * n + cols[None, :], sums.to(tl.bfloat16))
 
 
-def host_microseconds(call):
+def host_microseconds(call, launches=1):
     call()
     times = []
     for _ in range(BATCHES):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(CALLS):
+        for _ in range(CALLS // launches):
             call()
         times.append((time.perf_counter() - start) / CALLS * 1e6)
     return statistics.median(times)
@@ -54,40 +58,57 @@ def start_seconds(*arguments):
     return min(once() for _ in range(3))
 
 
+def product_calls(a, b, scale_a, scale_b):
+    """The number of kernels, and each way to launch them."""
+    values = a, b, scale_a, scale_b
+    program = program_for((*values, None, None, None, None), torch.bfloat16)
+    arguments = dict(zip(("A", "B", "scaleA", "scaleB"), values, strict=True))
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    out, *others = torch.empty(CALLS + 1, a.shape[0], N, device="cuda", dtype=torch.bfloat16)
+    in_turn = itertools.cycle(others)  # no address comes back often enough for a graph
+    return len(program.job(program.check(arguments)).schedule.launches), {
+        "bound program": program.bind(**arguments),
+        "program": lambda: program(**arguments),
+        "roller.matmul": lambda: roller.matmul(a, b, scale_a, scale_b, out_dtype=torch.bfloat16),
+        "roller.matmul with out=": lambda: roller.matmul(a, b, scale_a, scale_b, out=out),
+        "the same, with ever new addresses": lambda: roller.matmul(a, b, scale_a, scale_b, out=next(in_turn)),
+    }
+
+
+def report(name, microseconds):
+    print(f"{name:48} {microseconds:6.1f} us", flush=True)
+
+
 @torch.no_grad()
 def main():
     linear = torch.nn.Linear(K, N, bias=False, device="cuda", dtype=torch.bfloat16)
-    x = torch.randn(M, K, device="cuda", dtype=torch.bfloat16)
+    x, tall = (torch.randn(rows, K, device="cuda", dtype=torch.bfloat16) for rows in (M, FOLDED_M))
     w, out = linear.weight, torch.empty(M, N, device="cuda", dtype=torch.bfloat16)
     layer = MXLinear.from_linear(linear)
     b, scale_b = layer.packed()
-    a, scale_a = (packed.to("cuda") for packed in roller.quantize(x.cpu(), "fp4"))
     torch.testing.assert_close(layer(x), x @ layer.dequantized().T.bfloat16(), atol=0.02, rtol=0.02)
+    left = [(x, None), *([each.to("cuda") for each in roller.quantize(rows.cpu(), "fp4")] for rows in (x, tall))]
+    counts, columns = zip(*(product_calls(a, b, scale_a, scale_b) for a, scale_a in left), strict=True)
+    scales = scale_b.data
 
     def triton_launch(d=out):
-        triton_gemm[(M // 16, N // 64)](x, w, scale_a.data, scale_b.data, d, M, N, K, 16, 64, 64)
+        triton_gemm[(M // 16, N // 64)](x, w, scales, scales, d, M, N, K, 16, 64, 64)
 
-    calls = {
+    print(f"{torch.cuda.get_device_name()}, {M} x {N} x {K}: median of {BATCHES} batches of {CALLS} calls")
+    print(f"{'us, by the number of kernels':36}", *(f"{count:6}" for count in counts))
+    for name in columns[0]:
+        print(f"{name:36}", *(f"{host_microseconds(column[name]):6.1f}" for column in columns))
+    quantised = roller.quantize(w.T, "fp4", axis=0)
+    for name, call in {
         "Triton, output given": triton_launch,
         "Triton, output allocated": lambda: triton_launch(torch.empty(M, N, device=x.device, dtype=x.dtype)),
         "torch.nn.Linear": lambda: linear(x),
-        "MXLinear, bf16 x MXFP4": lambda: layer(x),
-    }
-    for job, (left, left_scales) in {"bf16 x MXFP4": (x, None), "MXFP4 x MXFP4": (a, scale_a)}.items():
-        values = left, b, left_scales, scale_b
-        program = program_for((*values, None, None, None, None), torch.bfloat16)
-        arguments = dict(zip(("A", "B", "scaleA", "scaleB"), values, strict=True))
-        arguments = {name: value for name, value in arguments.items() if value is not None}
-        job += f" ({len(program.job(program.check(arguments)).schedule.launches)} kernels)"
-        calls[f"bound program, {job}"] = program.bind(**arguments)
-        calls[f"program, {job}"] = lambda program=program, arguments=arguments: program(**arguments)
-        calls[f"roller.matmul, {job}"] = lambda values=values: roller.matmul(*values, out_dtype=torch.bfloat16)
-        calls[f"roller.matmul with out=, {job}"] = lambda values=values: roller.matmul(*values, out=out)
-
-    print(f"{torch.cuda.get_device_name()}, {M} x {N} x {K}: median of {BATCHES} batches of {CALLS} calls")
-    times = {name: host_microseconds(call) for name, call in calls.items()}
-    for name, microseconds in times.items():
-        print(f"{name:54} {microseconds:6.1f} us {microseconds / times['Triton, output given']:6.2f} x Triton")
+        "MXLinear": lambda: layer(x),
+        "roller.quantize": lambda: roller.quantize(w, "fp4"),
+        "roller.prepare": lambda: roller.prepare(*quantised),
+        "MXLinear.from_linear": lambda: MXLinear.from_linear(linear),
+    }.items():
+        report(name, host_microseconds(call))
 
     inputs = [torch.randn(rows, K, device="cuda", dtype=torch.bfloat16) for rows in range(9, 16)]
     new_m = []
@@ -95,7 +116,11 @@ def main():
         start = time.perf_counter()
         layer(each)
         new_m.append(time.perf_counter() - start)
-    print(f"{'MXLinear, first call with a new M':54} {statistics.median(new_m) * 1e6:6.0f} us")
+    report("MXLinear, first call with a new M", statistics.median(new_m) * 1e6)
+    for module, layers in itertools.product((layer, linear), (1, LAYERS)):
+        compiled = torch.compile(torch.nn.Sequential(*[module] * layers), fullgraph=True)
+        microseconds = host_microseconds(functools.partial(compiled, x), layers)
+        report(f"torch.compile of {layers} x {type(module).__name__}, for each", microseconds)
     print(f"import roller {start_seconds('-c', 'import roller'):.2f} s")
     print(f"roller --help {start_seconds('-m', 'roller', '--help'):.2f} s")
 

@@ -8,6 +8,7 @@ from typing import Any, cast
 from roller.lowering.variant import Binary, Integer, Pointer, ScalarBits, Schedule
 from roller.runtime.cuda import CudaGpu, EncodedTensorMap
 from roller.runtime.gpu import Gpu
+from roller.runtime.replays import replays_of
 from roller.runtime.scratch import Arrangement, scratch_of
 
 
@@ -42,6 +43,9 @@ class Launcher:
         self._given_scratch = {region: slots[name] for region, name in given_scratch.items()}
         self._temporaries = [(slots[name], *place) for name, place in arrangement.places.items()]
 
+        self._replays = replays_of(gpu) if len(launches) > 1 and gpu.has_quick_graphs else None
+        self._identity = object()  # stands for this launcher among the replays, without keeping it alive
+
         self._maps: list[tuple[int, EncodedTensorMap]] = []
         self._parameters: list[Any] = []
         self._configs, self._submitters, self._stream = [], [], 0
@@ -66,23 +70,38 @@ class Launcher:
                 self._submitters.append((submit, f"launching {launch.symbol}"))
 
     def __call__(self, words: Sequence[int], stream: int) -> None:
-        """`words` must not be changed afterwards: the same object is taken to hold the same words."""
+        """`words` must not be changed afterwards: they are kept, to see what the next call changes."""
         gpu = self._gpu
         with gpu.lock:
             previous = gpu.enter()
             try:
-                regions = self._scratch.regions(stream, self._scratch_sizes) if self._scratch_sizes else self._regions
-                if words is not self._written or regions is not self._regions:
+                regions, call = self._regions, None
+                if self._scratch_sizes or self._replays:
+                    is_capturing = stream != 0 and gpu.is_capturing(stream)
+                    if self._scratch_sizes:
+                        regions = self._scratch.regions(stream, self._scratch_sizes, is_capturing)
+                    if self._replays and not is_capturing:
+                        call = (self._identity, stream, regions, *words)
+                        if replay := self._replays.ready.get(call):
+                            if status := replay():
+                                gpu.check(status, self._submitters[0][1])
+                            return
+                if regions is not self._regions or words != self._written:
                     self._patch(words, regions)
-                if stream != self._stream:
-                    for config in self._configs:
-                        config.stream = self._stream = stream
-                for submit, doing in self._submitters:
-                    if status := submit():
-                        gpu.check(status, doing)
+                self._queue(stream)
+                if call and self._replays:
+                    self._replays.count(call, self._queue, stream)
             finally:
                 if previous is not None:
                     gpu.leave(previous)
+
+    def _queue(self, stream: int) -> None:
+        if stream != self._stream:
+            for config in self._configs:
+                config.stream = self._stream = stream
+        for submit, doing in self._submitters:
+            if status := submit():
+                self._gpu.check(status, doing)
 
     def _patch(self, words: Sequence[int], regions: tuple[int, ...]) -> None:
         memory, self._written = self._words, None

@@ -77,9 +77,16 @@ class _Torch(Library):
 
     def allocator(self, like: Any, shape: tuple[int, ...], dtype: DataType, fill: int | None) -> Callable[[], Any]:
         options = {"dtype": getattr(self._torch, dtype.numpy.name), "device": like.device}
-        if fill is None:
-            return functools.partial(self._torch.empty_strided, shape, dlpack.dense_strides(shape), **options)
-        return functools.partial(self._torch.full, shape, fill, **options)
+        if fill is not None:
+            return functools.partial(self._torch.full, shape, fill, **options)
+        sizes, internals, index = (tuple(shape), dlpack.dense_strides(shape)), self._torch._C, like.get_device()
+        anywhere = functools.partial(self._torch.empty_strided, *sizes, **options)
+        if not like.is_cuda:
+            return anywhere
+        # What Inductor's code calls: it skips the dispatcher, but knows only the current device.
+        here = functools.partial(internals._dynamo.guards._empty_strided_cuda, *sizes, options["dtype"])
+        current = internals._cuda_getDevice
+        return lambda: here() if current() == index else anywhere()
 
     def current_stream(self, index: int) -> Callable[[], int]:
         return functools.partial(self._torch._C._cuda_getCurrentRawStream, index)  # builds no Stream object

@@ -64,10 +64,10 @@ class Scratch:
         self._of_captures: dict[int, tuple[int, _Regions]] = {}  # each stream's latest capture
         self._graph_blocks: list[_GraphBlock] = []
 
-    def regions(self, stream: int, sizes: tuple[int, int]) -> tuple[int, ...]:
+    def regions(self, stream: int, sizes: tuple[int, int], is_capturing: bool) -> tuple[int, ...]:
         """The address of each region. The caller holds the GPU's lock."""
         graph = 0
-        if stream and self._gpu.is_capturing(stream):
+        if is_capturing:
             capture, graph = self._gpu.capture_of(stream)
             if self._of_captures.get(stream, (None,))[0] != capture:
                 self._of_captures[stream] = (capture, _Regions())

@@ -50,6 +50,7 @@ class Driver:
         self.blocks, self.launches, self.fills, self.modules, self.functions = {}, [], [], [], []
         self.failures = {}  # the status that a function returns, once
         self.captures, self.graph_objects, self.user_objects = {}, {}, []
+        self.recorded, self.replayed, self.executables = {}, [], set()  # by graph; (graph, stream); graphs
         self.mode = self.capture_count = 0
         names = [name for name in dir(self) if name[0].isupper()] + list(self.aliases)
         words = ", ".join(f"w{index}" for index in range(WORDS))
@@ -100,6 +101,8 @@ class Driver:
         launch.grid, launch.block, launch.shared_bytes = tuple(sizes[:3]), tuple(sizes[3:6]), sizes[6]
         self.execute(launch, lambda index, size: ctypes.string_at(get(parameters + 8 * index, "P")[0], size))
         self.launches.append(launch)
+        if stream in self.captures:
+            self.recorded.setdefault(self.captures[stream], []).append(launch)
 
     def ModuleLoadData(self, module, image):
         assert ctypes.string_at(image, 4) == b"\x7fELF"
@@ -180,13 +183,16 @@ class Driver:
         self.graph_objects.setdefault(graph, []).append(self.user_objects[token - 1])
 
     def GraphInstantiateWithFlags(self, executable, graph):
+        self.executables.add(graph)
         put(executable, "P", graph)
 
-    def GraphLaunch(self):
-        pass
+    def GraphLaunch(self, executable, stream):
+        assert executable in self.executables
+        assert stream not in self.captures
+        self.replayed.append((executable, stream))
 
-    def GraphExecDestroy(self):
-        pass
+    def GraphExecDestroy(self, executable):
+        self.executables.remove(executable)
 
     def GraphDestroy(self, graph):
         if graph in self.graph_objects:

@@ -7,7 +7,7 @@ import pytest
 
 from roller.lowering import toolchain
 from roller.lowering.variant import Integer, Launch, Pointer, ScalarBits, Schedule, Temporary, TensorMap
-from roller.runtime import DeviceError, gpus
+from roller.runtime import DeviceError, gpus, replays
 from roller.runtime.launcher import Launcher
 from roller.runtime.scratch import scratch_of
 from tests.runtime import stand_in
@@ -82,7 +82,52 @@ def drive(folder):
     assert driver.current == 0xBEEF
 
 
+def repeat(folder):
+    driver = stand_in.Cuda(folder)
+    driver.parameter_sizes["first"] = (128, 8, 8, 4, 8, 8, 8)
+    (gpu,) = gpus("nvidia")
+    binary = toolchain.assemble("define ptx_kernel void @first() { ret void }", "first", "sm_90a")
+    twice = Schedule(SCHEDULE.launches[1:] * 2, SCHEDULE.temporaries)
+    launcher, side = Launcher(gpu, [binary, binary], twice, ["alpha", "A", "D"], {}), 0x7000
+
+    def run(words, stream):
+        """Whether a graph was launched, and the arguments of the kernels that ran on the stream."""
+        driver.launches.clear(), driver.replayed.clear()
+        launcher(list(words), stream)
+        ran = [each for each in driver.launches if each.stream == stream]
+        ran += [each for graph, on in driver.replayed if on == stream for each in driver.recorded[graph]]
+        return bool(driver.replayed), [(each.arguments, each.attributes) for each in ran]
+
+    def settle(words, stream):
+        first, *rest = (run(words, stream) for _ in range(replays.CALLS_BEFORE_GRAPH))
+        assert (first[0], len(first[1])) == (False, 2)
+        assert all(each == first for each in rest)
+        return first[1]
+
+    calls = [((7, 0x1000, 0x2000), 0), ((8, 0x1000, 0x2000), 0), ((7, 0x3000, 0x2000), 0), ((7, 0x1000, 0x2000), side)]
+    kernels = [settle(*call) for call in calls]
+    assert [run(*call) for call in calls] == [(True, each) for each in kernels]
+
+    driver.begin_capture(side)
+    assert not run(*calls[3])[0]
+    del driver.captures[side]
+
+    larger = Schedule(twice.launches, (Temporary("sums", 10**6), Temporary("flags", 8, zeroed=True)))
+    Launcher(gpu, [binary, binary], larger, ["alpha", "A", "D"], {})([7, 0x1000, 0x2000], 0)
+    assert settle(*calls[0]) != kernels[0]  # the scratch has moved
+
+    driver.failures["GraphInstantiateWithFlags"] = stand_in.OUT_OF_MEMORY
+    assert (False, settle((9, 0x1000, 0x2000), 0)) == run((9, 0x1000, 0x2000), 0)
+
+    replays.MOST_CALLS = 6
+    for alpha in range(10, 20):
+        assert (True, settle((alpha, 0x1000, 0x2000), 0)) == run((alpha, 0x1000, 0x2000), 0)
+        assert len(driver.executables) <= 6
+    assert (driver.mode, driver.captures) == (0, {})
+
+
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler to build the stand-in")
-def test_launches_tensor_maps_and_scratch(tmp_path):
+@pytest.mark.parametrize("function", ["drive", "repeat"], ids=["tensor maps and scratch", "graphs of repeated calls"])
+def test_launches(tmp_path, function):
     pytest.importorskip("cuda.bindings")
-    stand_in.run_alone("tests.runtime.test_cuda_stand_in", "drive", tmp_path)
+    stand_in.run_alone("tests.runtime.test_cuda_stand_in", function, tmp_path)

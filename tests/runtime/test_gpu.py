@@ -61,6 +61,20 @@ def test_threads_and_streams_keep_their_own_scratch(torch, program):
         assert all(threads.map(serve, (1.0, 2.0, 3.0, 4.0), streams))
 
 
+def test_repeated_calls_read_what_their_arguments_hold_now(torch, program):
+    arguments = ones(torch)
+    bound = program.bind(**arguments)
+    for value in range(100):  # later ones launch as a graph
+        arguments["A"].fill_(value)
+        assert (bound() == K * value).all()
+        assert (program(**arguments | {"alpha": value % 2}) == K * value * (value % 2)).all()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = bound()
+    arguments["A"].fill_(5)
+    graph.replay()
+    assert (result == 5 * K).all()
+
+
 def test_a_named_stream_orders_the_launch(torch, program):
     side, arguments = torch.cuda.Stream(), ones(torch)
     program(**arguments)
