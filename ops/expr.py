@@ -145,7 +145,9 @@ def highest(x: Index) -> int:
 
 
 def variables(x: Index) -> frozenset[str]:
-    return frozenset().union(*(atom.variables for atom, _ in terms_of(x)))
+    if len(terms := terms_of(x)) == 1:
+        return terms[0][0].variables
+    return frozenset().union(*[atom.variables for atom, _ in terms])
 
 
 def known_factor(x: Index) -> int:

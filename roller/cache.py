@@ -29,7 +29,12 @@ _written_since_pruning: dict[Path, int] = {}
 
 
 def folder() -> Path:
-    root = os.environ.get("ROLLER_CACHE_DIR") or platformdirs.user_cache_dir("roller", appauthor=False)
+    return _folder_in(os.environ.get("ROLLER_CACHE_DIR"))
+
+
+@functools.lru_cache(16)
+def _folder_in(chosen: str | None) -> Path:
+    root = chosen or platformdirs.user_cache_dir("roller", appauthor=False)
     return Path(root).expanduser() / f"roller-v{FORMAT_VERSION}"
 
 

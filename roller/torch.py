@@ -1,7 +1,8 @@
-"""PyTorch: the custom op behind `torch.compile`, and a linear layer with MX weights for inference."""
+"""PyTorch: the custom ops behind `torch.compile`, and a linear layer with MX weights for inference."""
 
 import functools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 from urllib.parse import quote, unquote
@@ -31,7 +32,12 @@ class _Stored(NamedTuple):
 
 
 def _describe(packed: Packed) -> str:
-    return json.dumps([packed.shape, packed.dtype.name, packed.layout.to_dict()])
+    return _description(_Stored(packed.shape, packed.dtype.name, packed.layout))
+
+
+@functools.lru_cache(4096)
+def _description(stored: _Stored) -> str:
+    return json.dumps([stored.shape, stored.dtype, stored.layout.to_dict()])
 
 
 @functools.lru_cache(4096)
@@ -94,13 +100,62 @@ def _fake_multiply(a: torch.Tensor, *rest: Any) -> torch.Tensor:
     return a.new_empty(rest[6], dtype=rest[7])
 
 
-# Registered directly, since `custom_op` adds Python layers for autograd that cost several launches' time. Inductor
-# must not change the inputs' strides: they decide which kernel runs, and whether one can.
-_SCHEMA = torch.library.infer_schema(_multiply, mutates_args=())
-torch.library.define("roller::matmul", _SCHEMA, tags=(torch.Tag.needs_exact_strides,))
-torch.library.impl("roller::matmul", "default", _multiply)
-torch.library.register_fake("roller::matmul", _fake_multiply)
-_operator = torch.ops.roller.matmul.default
+@functools.lru_cache(4096)
+def _layer_form(weight: str, scales: str, activations: str | None) -> str:
+    """It is percent-encoded for the reason that `_arguments` gives."""
+    return quote(json.dumps([weight, scales, activations]))
+
+
+@functools.lru_cache(4096)
+def _layer_format(form: str) -> tuple[_Stored, _Stored, str | None]:
+    weight, scales, activations = json.loads(unquote(form))
+    return _stored(weight), _stored(scales), activations
+
+
+def _output_shape(x: torch.Tensor, form: str) -> tuple[int, ...]:
+    in_features, out_features = _layer_format(form)[0].shape
+    if x.dim() == 0 or x.shape[-1] != in_features:
+        raise RollerError(f"the layer takes {in_features} features, but its input has shape {tuple(x.shape)}")
+    return (*x.shape[:-1], out_features)
+
+
+def _linear(
+    x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, form: str
+) -> torch.Tensor:
+    """Later calls reshape neither input nor output, which would cost as much as the launch."""
+    given = (x, weight, scales) if bias is None else (x, weight, scales, bias, 1.0)
+    words = sign(given, key := [form])
+    if words is None or (plan := _plans.get(tuple(key))) is None:
+        shape, (weight_form, scales_form, activations) = _output_shape(x, form), _layer_format(form)
+        if not x.is_contiguous():
+            return _linear(x.contiguous(), weight, scales, bias, form)
+        rows = x.view(math.prod(shape[:-1]), x.shape[-1])
+        values = (rows, weight_form.around(weight), scales_form.around(scales), *given[3:])
+        arguments = dict(zip(("A", "B", "scaleB", "C", "beta"), values, strict=False))
+        program = program_for([arguments.get(name) for name in ARGUMENT_NAMES], x.dtype, quantize_a=activations)
+        if words is None or (plan := program.plan(arguments, list(arguments))) is None:
+            program(**arguments, D=(result := x.new_empty(len(rows), shape[-1])))
+            return result.view(shape)
+        remember(_plans, tuple(key), plan := plan.returning(x, shape, data_type(x.dtype)))
+    return plan((), words)  # type: ignore[no-any-return]
+
+
+def _fake_linear(x: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return x.new_empty(_output_shape(x, rest[-1]))
+
+
+def _register(name: str, function: Any, fake: Any) -> Any:
+    """Directly, since `custom_op` adds Python layers for autograd that cost several launches' time."""
+    # Inductor must not change the inputs' strides: they decide which kernel runs, and whether one can.
+    schema = torch.library.infer_schema(function, mutates_args=())
+    torch.library.define(f"roller::{name}", schema, tags=(torch.Tag.needs_exact_strides,))
+    torch.library.impl(f"roller::{name}", "default", function)
+    torch.library.register_fake(f"roller::{name}", fake)
+    return getattr(torch.ops.roller, name).default
+
+
+_operator = _register("matmul", _multiply, _fake_multiply)
+_linear_operator = _register("linear", _linear, _fake_linear)  # the dispatcher's time goes by the number of arguments
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -175,8 +230,7 @@ class MXLinear(torch.nn.Module):
     def _set_format(self, weight: str, scales: str, activations: str | None) -> None:
         self.in_features, self.out_features = _stored(weight).shape
         self.activations, self._weight_form, self._scales_form = activations, weight, scales
-        self._forms = f",{quote(weight)},,{quote(scales)},"
-        self._options = quote(json.dumps({"quantize_a": activations}))
+        self._form = _layer_form(weight, scales, activations)
 
     @classmethod
     def from_linear(
@@ -198,7 +252,7 @@ class MXLinear(torch.nn.Module):
         weight, prepared_scales = prepare(elements.T, scales.T, target)
         assert prepared_scales is not None
         bias = None if linear.bias is None else linear.bias.detach().clone()
-        return cls(weight, prepared_scales, bias, activations).to(linear.weight.device)
+        return cls(weight, prepared_scales, bias, activations)
 
     def packed(self) -> tuple[Packed, Packed]:
         """The weights and their scales."""
@@ -223,38 +277,10 @@ class MXLinear(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():
-            return self._by(_operator, x.detach())
-        buffers, key = self._buffers, [self._forms, self.activations]
-        bias = buffers["bias"]
-        words = sign((x, buffers["weight"], buffers["weight_scale"], bias, None if bias is None else 1.0), key)
-        if words is None or (plan := _plans.get(signature := tuple(key)) or self._plan(x, signature)) is None:
-            return self._by(_multiply, x)
-        result: torch.Tensor = plan((), words)
-        return result
-
-    def _rows(self, x: torch.Tensor) -> torch.Tensor:
-        if x.dim() == 0 or x.shape[-1] != self.in_features:
-            raise RollerError(f"the layer takes {self.in_features} features, but its input has shape {tuple(x.shape)}")
-        return x.reshape(-1, self.in_features)
-
-    def _by(self, multiply: Any, x: torch.Tensor) -> torch.Tensor:
-        rows, beta = self._rows(x).contiguous(), float(self.bias is not None)
-        operands, shape = (rows, self.weight, None, self.weight_scale, self.bias), [rows.shape[0], self.out_features]
-        result: torch.Tensor = multiply(*operands, 1.0, beta, shape, x.dtype, self._forms, self._options)
-        return result.view(*x.shape[:-1], self.out_features)
-
-    def _plan(self, x: torch.Tensor, signature: tuple[Any, ...]) -> Plan | None:
-        """Launches with no reshaping of input or output, which would cost as much as the launch."""
-        if not x.is_contiguous():
-            return None
-        weight, scales = self.packed()
-        values = (self._rows(x), weight, None, scales, self.bias, None, None, None if self.bias is None else 1.0)
-        program = program_for(values, x.dtype, quantize_a=self.activations)
-        plan = program.plan(dict(zip(ARGUMENT_NAMES, values, strict=True)), ("A", "B", "scaleB", "C", "beta"))
-        if plan:
-            plan = plan.returning(x, (*x.shape[:-1], self.out_features), data_type(x.dtype))
-            remember(_plans, signature, plan)
-        return plan
+            result: torch.Tensor = _linear_operator(x.detach(), self.weight, self.weight_scale, self.bias, self._form)
+            return result
+        buffers: Any = self._buffers  # a Module's attributes are slow to find
+        return _linear(x, buffers["weight"], buffers["weight_scale"], buffers["bias"], self._form)
 
     def extra_repr(self) -> str:
         _, dtype, layout = _stored(self._weight_form)

@@ -93,14 +93,13 @@ def read_problem(case: Path | None, pre_swizzle: bool, written: dict[str, Any]) 
 
 
 def _prepared_layouts(problem: "GEMMProblem") -> dict[str, Any]:
-    from roller.lowering import prepared, targets
     from roller.ops.errors import RollerError
+    from roller.prepare import layouts_for
     from roller.runtime import default_target
 
     if problem.trans_b != "N" or problem.pretile_b or problem.scale_pretile_b or problem.scale_shuffle_tile_b:
         raise RollerError("--prepared gives B its layout: leave out --pre-swizzle, B's tiles, and a trans_b of T")
-    table = targets.target(problem.arch or default_target())
-    return {"B": prepared.data_layout(table, problem.type_b).T, "scaleB": prepared.scale_layout(table).T}
+    return dict(zip(("B", "scaleB"), layouts_for(problem.arch or default_target(), problem.type_b), strict=True))
 
 
 @dataclass(frozen=True)

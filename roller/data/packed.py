@@ -94,7 +94,9 @@ class Packed:
     @property
     def T(self) -> "Packed":
         """The same bytes with the last two axes exchanged: N x K weights as the K x N operand of a product."""
-        return self if self.ndim < 2 else Packed(self.data, storing.transposed(self.shape), self.dtype, self.layout.T)
+        if self.ndim < 2:
+            return self
+        return Packed.unchecked(self.data, storing.transposed(self.shape), self.dtype, self.layout.T)
 
     def view(self, dtype: object) -> "Packed":
         """The same bytes as another type of the same width, or uint8 as the fp4 or fp6 values packed in it."""

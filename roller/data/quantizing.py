@@ -66,7 +66,7 @@ def _quantize(x: Any, form: Format, axis: object, key: Hashable | None) -> list[
         from roller.data import device
 
         packed = as_packed(values, what="x")
-        return recall.run_and_remember(key, device.quantizing(packed, form, axes), packed)
+        return recall.run_and_remember(key, device.quantizing(packed, form, axes), x, packed)
     stored = itertools.chain(*_on_host(np.atleast_2d(values), source, form, axes))
     forms = (result for along in axes for result in form.results(shape, along))
     return [Packed(data, *result) for data, result in zip(stored, forms, strict=True)]

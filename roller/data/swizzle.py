@@ -43,7 +43,7 @@ def preSwizzle(data: Any, layout: Layout | str, dtype: object = None) -> Packed:
     if source.on_device:
         from roller.data import device
 
-        return recall.run_and_remember(key, device.copying(source, layout), source)[0]
+        return recall.run_and_remember(key, device.copying(source, layout), data, source)[0]
     stored = storing.convert(source.data, source.shape, wanted, source.resolved, resolved)
     return Packed(stored, source.shape, wanted, layout)
 

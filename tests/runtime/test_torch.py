@@ -84,7 +84,7 @@ def test_the_ops_text_arguments_are_safe_to_paste_into_code(layer):
     weight, scales = layer.packed()
     named = roller.Packed(weight.data, weight.shape, weight.dtype, weight.layout.named("''')\n\\"))
     hostile = MXLinear(named, scales)
-    assert re.fullmatch(r"[\w%,./~-]*", hostile._forms + hostile._options)
+    assert re.fullmatch(r"[\w%,./~-]*", hostile._form)
 
 
 def test_shards_hold_the_same_weights(layer):
