@@ -12,11 +12,11 @@ from functools import partial
 import torch
 
 import roller
+from benchmarks.sizes import SIZES
 from examples.swiglu_mlp import swiglu_mlp
 from roller.ops import Command, T_Store_Tiled, Tensor, gelu
 from roller.torch import MXLinear
 
-SIZES = {"small": (40, 520, 416), "large": (3000, 5248, 4160), "tenfold": (16384, 20480, 16384)}
 TIMED_SECONDS = 0.02
 matmul = partial(roller.matmul, out_dtype=torch.bfloat16)
 

@@ -9,7 +9,7 @@ import typer
 from roller.cli import options
 
 
-def _run(work: options.Work, seed: int, bench: bool, emulate: bool, report: dict[str, Any]) -> None:
+def _run(work: options.Work, seed: int, bench: bool, emulate: bool, distinct: bool, report: dict[str, Any]) -> None:
     """Fills in the report as it goes, so that a refusal still leaves what was known."""
     import numpy as np
 
@@ -31,7 +31,8 @@ def _run(work: options.Work, seed: int, bench: bool, emulate: bool, report: dict
     )
     if bench and not isinstance(program.device_for(None), Gpu):
         raise RollerError(f"--bench needs a real GPU, and this would run on {program.device}")
-    trial, program.guard_bytes = Trial(program, seed, work.inputs), 256
+    trial, program.guard_bytes = Trial(program, seed, work.inputs, distinct), 256
+    report["inputs"] = "repeated" if trial.repeats else "distinct"
     result = program(**trial.arguments)
     error, complaints = trial.judge(result, program.variant.unit)
     # The emulator checks that a call leaves its scratch zero, so there one repeat says as much as a hundred.
@@ -46,6 +47,8 @@ def _run(work: options.Work, seed: int, bench: bool, emulate: bool, report: dict
 
 
 def _print(work: options.Work, report: dict[str, Any]) -> None:
+    from roller.testing.repeats import DISTINCT
+
     cmd = work.command
     print("GEMM       ", " x ".join(map(str, work.sizes.values())))
     for name in cmd.tensors:
@@ -58,6 +61,8 @@ def _print(work: options.Work, report: dict[str, Any]) -> None:
         print("time       ", f"{report['microseconds']:.1f} us, {report['tflops']:.1f} TFLOP/s")
     error = "not finite" if report["error"] is None else f"{report['error']:.1e}"
     verdict = "passed: every element is within its bound" if report["ok"] else f"FAILED\n{report['message']}"
+    repeated = f"{DISTINCT} distinct rows and columns at most, repeated in shuffled order (--distinct repeats none)"
+    print("inputs     ", "seeded,", repeated if report["inputs"] == "repeated" else "all rows and columns distinct")
     print("error      ", error, "relative to float64")
     print("check      ", verdict)
 
@@ -76,6 +81,7 @@ def gemm(
     seed: Annotated[int, typer.Option(min=0, help="Of the random inputs.")] = 0,
     bench: Annotated[bool, typer.Option("--bench", help="Also time it, on a real GPU.")] = False,
     emulate: Annotated[bool, typer.Option("--emulate", help="Use the emulator even if there is such a GPU.")] = False,
+    distinct: Annotated[bool, typer.Option("--distinct", help="Repeat no row or column of large inputs.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Generate a GEMM, run it and check every element.
@@ -89,7 +95,7 @@ def gemm(
     try:
         work = options.read_work(context)
         report["sizes"] = work.sizes
-        _run(work, seed, bench, emulate, report)
+        _run(work, seed, bench, emulate, distinct, report)
     except (RollerError, OSError, MemoryError) as error:
         report.update(ok=False, message=str(error))
         raise

@@ -10,7 +10,8 @@ from roller.runtime.staging import Outputs, uploaded
 
 _BEYOND_CACHES = 512 << 20  # bytes; the largest last-level cache of a supported GPU is half of it
 _MOST_COPIES = 32
-_LEAST_CALLS = 4
+_LEAST_CALLS = 4  # in a graph, so that its own launch counts for little
+_LONG_CALL_BYTES = 1 << 30  # moving these takes a hundred times as long as that launch
 _REPLAYS = 9
 
 
@@ -30,7 +31,7 @@ def seconds_per_call(launcher: Callable[[list[str]], Launcher], gpu: Gpu, output
         stream = int(gpu.call("StreamCreate", NON_BLOCKING))
         made("Stream", stream)
         sets = [stack.enter_context(uploaded(gpu, outputs, stream)) | outputs.binding.scalars for _ in range(copies)]
-        launch, calls = launcher(list(sets[0])), max(copies, _LEAST_CALLS)
+        launch, calls = launcher(list(sets[0])), 1 if size > _LONG_CALL_BYTES else max(copies, _LEAST_CALLS)
 
         def queue(stream: int) -> None:
             for index in range(calls):

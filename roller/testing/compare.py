@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from roller.ops import Command, T_Store_Tiled, Tensor
 from roller.ops.errors import RollerError
-from roller.ops.reference import Reference, logical_values
+from roller.ops.reference import Array, Reference, logical_values
+from roller.ops.types import DataType
 from roller.testing.bounds import Bounds
 from roller.testing.report import describe_errors
 
@@ -36,12 +37,16 @@ def mismatches(bounds: Bounds, actual: Any) -> list[str]:
 
 def outside(bounds: Bounds, name: str, got: Any) -> Any:
     """Which elements of an output are wrong."""
-    low, high = bounds.output(name)
-    expected = bounds.reference.output(name)
-    as_nan = bounds.cmd.dtype(name).round(np.nan)  # a number, in a type that has no NaN
+    return out_of_bounds(got, *bounds.output(name), bounds.reference.output(name), bounds.cmd.dtype(name))
+
+
+def out_of_bounds(got: Array, low: Array, high: Array, expected: Array, dtype: DataType) -> Any:
+    within = (low <= got) & (got <= high)
+    if within.all() and not np.isnan(expected).any():
+        return ~within
+    as_nan = dtype.round(np.nan)  # a number, in a type that has no NaN
     nan_held = np.isnan(got) if np.isnan(as_nan) else got == as_nan
-    within = ((low <= got) & (got <= high)) | np.isnan(low) | np.isnan(high)
-    return ~np.where(np.isnan(expected), nan_held, within)
+    return ~np.where(np.isnan(expected), nan_held, within | np.isnan(low) | np.isnan(high))
 
 
 def assert_close(actual: Any, cmd: Command, inputs: Mapping[str, Any], *, unit: str = "fp32") -> None:

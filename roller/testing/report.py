@@ -1,6 +1,6 @@
 """Says where the wrong elements of a result lie, and what they point to."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,24 +21,38 @@ def runs(indices: Any, most: int = 6) -> str:
     return ", ".join(shown) + f", ... ({len(indices)} in all)" * (len(groups) > most)
 
 
+class Element(NamedTuple):
+    place: tuple[Any, ...]
+    got: Any
+    expected: Any
+    low: Any
+    high: Any
+
+
+def describe_places(name: str, wrong: Mask, label: str, example: Element) -> list[str]:
+    place, got, expected, low, high = example
+    lines = [
+        f"{name}: {np.count_nonzero(wrong)} of {wrong.size} elements are wrong",
+        f"{label}: {name}{list(map(int, place))} = {got:.9g}, but the reference is {expected:.9g} "
+        f"(right: {low:.9g} to {high:.9g})",
+    ]
+    stack = wrong.reshape((1, 1, *wrong.shape)[-3:])
+    for axis, kind in enumerate(("batches", "rows", "columns")):
+        if stack.shape[axis] > 1:
+            lines.append(f"{kind}: {runs(np.flatnonzero(np.moveaxis(stack, axis, 0).any(axis=(1, 2))))}")
+    return lines + _tile_map(np.logical_or.reduce(stack))
+
+
 def describe_errors(bounds: Bounds, name: str, got: Array, wrong: Mask) -> str:
     expected, (low, high) = bounds.reference.output(name), bounds.output(name)
     with np.errstate(invalid="ignore"):
         worst = np.unravel_index(np.argmax(np.where(wrong, np.abs(got - expected), -1)), wrong.shape)
-    lines = [
-        f"{name}: {wrong.sum()} of {wrong.size} elements are wrong",
-        f"worst: {name}{list(map(int, worst))} = {got[worst]:.9g}, but the reference is {expected[worst]:.9g} "
-        f"(right: {low[worst]:.9g} to {high[worst]:.9g})",
-    ]
-    stack = wrong.reshape((1, 1, *wrong.shape)[-3:])
-    for axis, label in enumerate(("batches", "rows", "columns")):
-        if stack.shape[axis] > 1:
-            lines.append(f"{label}: {runs(np.flatnonzero(np.moveaxis(stack, axis, 0).any(axis=(1, 2))))}")
+    lines = describe_places(name, wrong, "worst", Element(worst, *(each[worst] for each in (got, expected, low, high))))
     if nans := int(np.isnan(got[wrong]).sum()):
         lines.append(f"{nans} of them are NaN: never written, or computed from padding or from memory past an input")
     if zeros := int((got[wrong] == 0).sum()):
         lines.append(f"{zeros} of them are zero")
-    return "\n  ".join(lines + _tile_map(stack.sum(axis=0) > 0) + _blame_scales(bounds, name, got, wrong))
+    return "\n  ".join(lines + _blame_scales(bounds, name, got, wrong))
 
 
 def _tile_map(wrong: Mask) -> list[str]:

@@ -34,6 +34,15 @@ def test_gemm_says_where_it_ran(roller):
     assert all(words in out for words in ("gfx950 (emulated)", "mfma.scale", "swizzled", "passed"))
 
 
+@pytest.mark.parametrize("more", [("--pre-swizzle",), ("--trans-d", "N", "--type-d", "fp4", "--beta", 1), ("--m", 0)])
+def test_gemm_says_when_inputs_repeat(roller, monkeypatch, more):
+    monkeypatch.setattr("roller.testing.repeats.DISTINCT", 8)
+    monkeypatch.setattr("roller.trial.MOST_DISTINCT_VALUES", 0)
+    for option, inputs in (((), "repeated"), (("--distinct",), "distinct")):
+        report = json.loads(roller("gemm", *SMALL, *more, *option, "--json")[1])
+        assert (report["ok"], report["inputs"]) == (True, inputs)
+
+
 def test_a_wrong_result_fails(roller, monkeypatch):
     call = Program.__call__
 
