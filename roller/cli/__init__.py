@@ -9,6 +9,7 @@ from roller.cli.draw import draw
 from roller.cli.gemm import gemm
 from roller.cli.info import info
 from roller.cli.layout import layout
+from roller.cli.options import with_shared
 from roller.cli.tune import tune
 
 app = typer.Typer(
@@ -19,10 +20,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _TAKES_ANY_FIELD = {"allow_extra_args": True, "ignore_unknown_options": True}
-app.command(context_settings=_TAKES_ANY_FIELD)(gemm)
-app.command("compile", context_settings=_TAKES_ANY_FIELD)(compile_command)
-app.command(context_settings=_TAKES_ANY_FIELD)(tune)
-app.command(context_settings=_TAKES_ANY_FIELD)(draw)
+app.command(context_settings=_TAKES_ANY_FIELD)(with_shared(gemm, "command_file"))
+app.command("compile", context_settings=_TAKES_ANY_FIELD)(with_shared(compile_command))
+app.command(context_settings=_TAKES_ANY_FIELD)(with_shared(tune))
+app.command(context_settings=_TAKES_ANY_FIELD)(with_shared(draw))
 app.command()(layout)
 app.command()(info)
 

@@ -11,16 +11,6 @@ from roller.cli import options
 def compile_command(
     context: typer.Context,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")],
-    m: options.M = None,
-    n: options.N = None,
-    k: options.K = None,
-    type_a: options.TypeA = None,
-    type_b: options.TypeB = None,
-    target: options.Target = None,
-    case: options.Case = None,
-    command_file: options.CommandFile = None,
-    pre_swizzle: options.PreSwizzle = False,
-    prepared: options.Prepared = False,
 ) -> None:
     """Write code objects and a launch manifest, with no GPU.
 

@@ -17,15 +17,6 @@ def draw(
     after: Annotated[str | None, typer.Option(help="A pass, such as tile, whose changes are marked.")] = None,
     kernel: Annotated[int | None, typer.Option(help="Which launch, from 0. Default: the main one.")] = None,
     layout: Annotated[str | None, typer.Option(help="Draw a layout, such as gfx950_scales, not a graph.")] = None,
-    m: options.M = None,
-    n: options.N = None,
-    k: options.K = None,
-    type_a: options.TypeA = None,
-    type_b: options.TypeB = None,
-    target: options.Target = None,
-    case: options.Case = None,
-    command_file: options.CommandFile = None,
-    pre_swizzle: options.PreSwizzle = False,
 ) -> None:
     """Draw a Command, a kernel or a layout. It needs no GPU.
 
@@ -36,8 +27,10 @@ def draw(
     from roller.drawing.picture import suffix
 
     suffix(output)  # refuses a wrong name before any compiling
+    m, n, k, type_a, case = (context.params[name] for name in ("m", "n", "k", "type_a", "case"))
     if layout is not None:
-        if context.args or pre_swizzle or (m is None) != (k is None) or any((n, type_b, target, case, command_file)):
+        of_graphs = ("n", "type_b", "target", "case", "command_file", "pre_swizzle", "prepared")
+        if context.args or (m is None) != (k is None) or any(context.params[name] for name in of_graphs):
             raise roller.RollerError("--layout takes only --type-a, and --m together with --k")
         shape = None if m is None or k is None else (m, k)
         roller.draw(layout, output, view=view, after=after, kernel=kernel, shape=shape, dtype=type_a)

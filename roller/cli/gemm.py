@@ -69,15 +69,6 @@ def _print(work: options.Work, report: dict[str, Any]) -> None:
 
 def gemm(
     context: typer.Context,
-    m: options.M = None,
-    n: options.N = None,
-    k: options.K = None,
-    type_a: options.TypeA = None,
-    type_b: options.TypeB = None,
-    target: options.Target = None,
-    case: options.Case = None,
-    pre_swizzle: options.PreSwizzle = False,
-    prepared: options.Prepared = False,
     seed: Annotated[int, typer.Option(min=0, help="Of the random inputs.")] = 0,
     bench: Annotated[bool, typer.Option("--bench", help="Also time it, on a real GPU.")] = False,
     emulate: Annotated[bool, typer.Option("--emulate", help="Use the emulator even if there is such a GPU.")] = False,

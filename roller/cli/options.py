@@ -1,6 +1,8 @@
-"""How `gemm`, `compile` and `tune` are told what to work on."""
+"""How `gemm`, `compile`, `tune` and `draw` are told what to work on."""
 
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,21 +13,40 @@ if TYPE_CHECKING:
     from roller.ops import Command
     from roller.problem import GEMMProblem
 
-M = Annotated[int | None, typer.Option("--m", "-m", "-M", help="Rows of A and D.")]
-N = Annotated[int | None, typer.Option("--n", "-n", "-N", help="Columns of B and D.")]
-K = Annotated[int | None, typer.Option("--k", "-k", "-K", help="The length of the sums.")]
-_TYPES = "fp32, fp16, bf16, fp8, bf8, fp8_fnuz, bf8_fnuz, fp6, bf6 or fp4 (the default)"
-TypeA = Annotated[str | None, typer.Option(help=f"{_TYPES}. OCP types of up to 8 bits get MX scales.")]
-TypeB = Annotated[str | None, typer.Option(help="As --type-a, and the same by default.")]
-Target = Annotated[str | None, typer.Option(help="Such as gfx950 or sm_90a. Default: this GPU, else gfx950.")]
-Case = Annotated[Path | None, typer.Option(help="A JSON object with rocRoller's fields. Options override them.")]
-CommandFile = Annotated[Path | None, typer.Option("--command", help="A Command as JSON, in place of a GEMM.")]
-PreSwizzle = Annotated[bool, typer.Option("--pre-swizzle", help="Store B pre-tiled and its scales pre-swizzled.")]
-Prepared = Annotated[bool, typer.Option("--prepared", help="Store B and its scales as roller.prepare does.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
+_TYPES = "fp32, fp16, bf16, fp8, bf8, fp8_fnuz, bf8_fnuz, fp6, bf6 or fp4 (the default)"
+_SHARED = {
+    "m": (int, typer.Option("--m", "-m", "-M", help="Rows of A and D.")),
+    "n": (int, typer.Option("--n", "-n", "-N", help="Columns of B and D.")),
+    "k": (int, typer.Option("--k", "-k", "-K", help="The length of the sums.")),
+    "type_a": (str, typer.Option(help=f"{_TYPES}. OCP types of up to 8 bits get MX scales.")),
+    "type_b": (str, typer.Option(help="As --type-a, and the same by default.")),
+    "target": (str, typer.Option(help="Such as gfx950 or sm_90a. Default: this GPU, else gfx950.")),
+    "case": (Path, typer.Option(help="A JSON object with rocRoller's fields. Options override them.")),
+    "command_file": (Path, typer.Option("--command", help="A Command as JSON, in place of a GEMM.")),
+    "pre_swizzle": (bool, typer.Option("--pre-swizzle", help="Store B pre-tiled and its scales pre-swizzled.")),
+    "prepared": (bool, typer.Option("--prepared", help="Store B and its scales as roller.prepare does.")),
+}
 _MX_TYPES = ("fp8", "bf8", "fp6", "bf6", "fp4")
 _DEFAULTS = {"m": 256, "n": 256, "k": 256, "alpha": 1, "beta": 0, "trans_a": "T", "trans_b": "N", "trans_d": "T"}
+
+
+def with_shared(command: Callable[..., None], *left_out: str) -> Callable[..., None]:
+    """`command` with the options that `read_work` reads. Typer takes a command's options from its signature."""
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(**{name: value for name, value in given.items() if name not in _SHARED})
+
+    by_name = inspect.Parameter.KEYWORD_ONLY
+    shared = [
+        inspect.Parameter(name, by_name, default=False if kind is bool else None, annotation=Annotated[kind, option])
+        for name, (kind, option) in _SHARED.items()
+        if name not in left_out
+    ]
+    own = [parameter.replace(kind=by_name) for parameter in inspect.signature(command).parameters.values()]
+    vars(run)["__signature__"] = inspect.Signature([*shared, *own])
+    return run
 
 
 def further_options(words: Sequence[str]) -> dict[str, str]:
@@ -115,7 +136,7 @@ class Work:
 
 
 def read_work(context: typer.Context) -> Work:
-    """From the options that the three commands share."""
+    """From the shared options, and any further ones."""
     from dataclasses import replace
 
     from roller.ops import Command
@@ -125,7 +146,7 @@ def read_work(context: typer.Context) -> Work:
     options, further = context.params, further_options(context.args)
     case, command_file = options["case"], options.get("command_file")
     if command_file:
-        if case or options["type_a"] or options["type_b"] or options["pre_swizzle"] or options.get("prepared"):
+        if case or options["type_a"] or options["type_b"] or options["pre_swizzle"] or options["prepared"]:
             raise RollerError("--command gives the whole graph: leave out --case and the options for types and layouts")
         sizes = {name.upper(): options[name] for name in "mnk" if options[name] is not None}
         parameters = {name: read_value(value) for name, value in further.items()}
@@ -133,7 +154,7 @@ def read_work(context: typer.Context) -> Work:
     written = {name: options[name] for name in ("m", "n", "k", "type_a", "type_b", "target")}
     written = {name: value for name, value in written.items() if value is not None} | further
     problem = read_problem(Path(case) if case else None, options["pre_swizzle"], written)
-    stored = _prepared_layouts(problem) if options.get("prepared") else None
+    stored = _prepared_layouts(problem) if options["prepared"] else None
     # Only rocRoller's own cases mean the fnuz types by FP8 and BF8 on gfx942.
     command = (problem if case else replace(problem, arch=None)).command(lean=not case, stored=stored)
     inputs: dict[str, Any] = {name: value for name, value in problem.scalars().items() if name in command.scalars}

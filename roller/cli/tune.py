@@ -13,16 +13,6 @@ _SHOWN = 10
 
 def tune(
     context: typer.Context,
-    m: options.M = None,
-    n: options.N = None,
-    k: options.K = None,
-    type_a: options.TypeA = None,
-    type_b: options.TypeB = None,
-    target: options.Target = None,
-    case: options.Case = None,
-    command_file: options.CommandFile = None,
-    pre_swizzle: options.PreSwizzle = False,
-    prepared: options.Prepared = False,
     vary: Annotated[list[str] | None, typer.Option(help="Values to try, as mac_m=64,128. Repeat it for more.")] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes that compile. Default: one a core.")] = None,
     as_json: options.Json = False,
