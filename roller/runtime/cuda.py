@@ -21,7 +21,6 @@ class CudaGpu(Gpu):
     vendor = "nvidia"
     prefix = "cu"
     spellings: ClassVar[dict[str, str]] = {}
-    has_quick_graphs = True
 
     def __init__(self, driver: Any, index: int) -> None:
         super().__init__(driver, index, "starting", "NVIDIA", 0)

@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 from roller.lowering.variant import Binary, Launch
 from roller.ops.errors import RollerError
 
-NON_BLOCKING = 1  # a stream that does not wait for the default one
 _RELAXED_CAPTURE = 2
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 
@@ -55,7 +54,6 @@ class Gpu(ABC):
     vendor: ClassVar[str]
     prefix: ClassVar[str]
     spellings: ClassVar[Mapping[str, str]]  # of the calls whose name is not the prefix and CUDA's name
-    has_quick_graphs: ClassVar[bool] = False  # whether a graph is known to launch sooner than its kernels one by one
     relaxed_capture: Any  # the bindings' own value for that capture mode
 
     def __init__(self, bindings: Any, index: int, name: str, target: str, units: int) -> None:
@@ -126,17 +124,6 @@ class Gpu(ABC):
             self.call_c("ThreadExchangeStreamCaptureMode", ctypes.byref(mode))
             if previous is not None:
                 self.leave(previous)
-
-    @contextlib.contextmanager
-    def recorded(self, queue: Callable[[int], None], stream: int) -> Iterator[Any]:
-        """The graph of what `queue` puts on a stream, none of which runs."""
-        with contextlib.ExitStack() as stack:
-            self.call("StreamBeginCapture", stream, self.relaxed_capture)
-            try:
-                queue(stream)
-            finally:
-                stack.callback(self.call, "GraphDestroy", graph := self.call("StreamEndCapture", stream))
-            yield graph
 
     def function(self, binary: Binary) -> Any:
         """The loaded kernel. It is never unloaded, because a captured graph may still launch it."""

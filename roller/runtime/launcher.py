@@ -8,7 +8,7 @@ from typing import Any, cast
 from roller.lowering.variant import Binary, Integer, Pointer, ScalarBits, Schedule
 from roller.runtime.cuda import CudaGpu, EncodedTensorMap
 from roller.runtime.gpu import Gpu
-from roller.runtime.replays import replays_of
+from roller.runtime.replays import Kernel, replays_of
 from roller.runtime.scratch import Arrangement, scratch_of
 
 
@@ -43,11 +43,12 @@ class Launcher:
         self._given_scratch = {region: slots[name] for region, name in given_scratch.items()}
         self._temporaries = [(slots[name], *place) for name, place in arrangement.places.items()]
 
-        self._replays = replays_of(gpu) if len(launches) > 1 and gpu.has_quick_graphs else None
+        self._replays = replays_of(gpu) if len(launches) > 1 and isinstance(gpu, CudaGpu) else None
         self._identity = object()  # stands for this launcher among the replays, without keeping it alive
 
         self._maps: list[tuple[int, EncodedTensorMap]] = []
         self._parameters: list[Any] = []
+        self._kernels: list[Kernel] = []
         self._configs, self._submitters, self._stream = [], [], 0
         spare = iter(range(first_spare, len(self._words)))
         with gpu.lock, gpu.current():
@@ -65,7 +66,8 @@ class Launcher:
                         self._maps.append((slot, tensor_map := EncodedTensorMap(cast(CudaGpu, gpu), argument)))
                         pointers.append(tensor_map.location)
                 self._parameters.append(parameters := (ctypes.c_void_p * len(pointers))(*pointers))
-                config, submit = gpu.submitter(binary, launch, ctypes.addressof(parameters))
+                self._kernels.append(kernel := Kernel(binary, launch, ctypes.addressof(parameters)))
+                config, submit = gpu.submitter(*kernel)
                 self._configs.append(config)
                 self._submitters.append((submit, f"launching {launch.symbol}"))
 
@@ -88,20 +90,17 @@ class Launcher:
                             return
                 if regions is not self._regions or words != self._written:
                     self._patch(words, regions)
-                self._queue(stream)
+                if stream != self._stream:
+                    for config in self._configs:
+                        config.stream = self._stream = stream
+                for submit, doing in self._submitters:
+                    if status := submit():
+                        gpu.check(status, doing)
                 if call and self._replays:
-                    self._replays.count(call, self._queue, stream)
+                    self._replays.count(call, self._kernels, stream)
             finally:
                 if previous is not None:
                     gpu.leave(previous)
-
-    def _queue(self, stream: int) -> None:
-        if stream != self._stream:
-            for config in self._configs:
-                config.stream = self._stream = stream
-        for submit, doing in self._submitters:
-            if status := submit():
-                self._gpu.check(status, doing)
 
     def _patch(self, words: Sequence[int], regions: tuple[int, ...]) -> None:
         memory, self._written = self._words, None

@@ -4,7 +4,7 @@ import contextlib
 import statistics
 from collections.abc import Callable
 
-from roller.runtime.gpu import NON_BLOCKING, Gpu
+from roller.runtime.gpu import Gpu
 from roller.runtime.launcher import Launcher
 from roller.runtime.staging import Outputs, uploaded
 
@@ -13,6 +13,7 @@ _MOST_COPIES = 32
 _LEAST_CALLS = 4  # in a graph, so that its own launch counts for little
 _LONG_CALL_BYTES = 1 << 30  # moving these takes a hundred times as long as that launch
 _REPLAYS = 9
+_NON_BLOCKING = 1
 
 
 def seconds_per_call(launcher: Callable[[list[str]], Launcher], gpu: Gpu, outputs: Outputs) -> float:
@@ -28,16 +29,16 @@ def seconds_per_call(launcher: Callable[[list[str]], Launcher], gpu: Gpu, output
             stack.callback(gpu.call, f"{kind}Destroy", handle)
             return handle
 
-        stream = int(gpu.call("StreamCreate", NON_BLOCKING))
+        stream = int(gpu.call("StreamCreate", _NON_BLOCKING))
         made("Stream", stream)
         sets = [stack.enter_context(uploaded(gpu, outputs, stream)) | outputs.binding.scalars for _ in range(copies)]
         launch, calls = launcher(list(sets[0])), 1 if size > _LONG_CALL_BYTES else max(copies, _LEAST_CALLS)
-
-        def queue(stream: int) -> None:
+        gpu.call("StreamBeginCapture", stream, gpu.relaxed_capture)
+        try:
             for index in range(calls):
                 launch(list(sets[index % copies].values()), stream)
-
-        graph = stack.enter_context(gpu.recorded(queue, stream))
+        finally:
+            graph = made("Graph", gpu.call("StreamEndCapture", stream))
         executable = made("GraphExec", gpu.call("GraphInstantiate", graph, 0))
         events = [made("Event", gpu.call("EventCreate", 0)) for _ in range(_REPLAYS + 1)]
         for event in events:  # the first replay warms up

@@ -101,8 +101,6 @@ class Driver:
         launch.grid, launch.block, launch.shared_bytes = tuple(sizes[:3]), tuple(sizes[3:6]), sizes[6]
         self.execute(launch, lambda index, size: ctypes.string_at(get(parameters + 8 * index, "P")[0], size))
         self.launches.append(launch)
-        if stream in self.captures:
-            self.recorded.setdefault(self.captures[stream], []).append(launch)
 
     def ModuleLoadData(self, module, image):
         assert ctypes.string_at(image, 4) == b"\x7fELF"
@@ -236,7 +234,7 @@ class Cuda(Driver):
 
     def __init__(self, folder):
         super().__init__(folder / "libcuda.so.1")
-        self.current, self.parameter_sizes, self.tensor_maps = 0, {}, []
+        self.current, self.parameter_sizes, self.tensor_maps, self.nodes = 0, {}, [], []
 
     def execute(self, launch, parameter):
         assert self.current == self.context
@@ -279,6 +277,28 @@ class Cuda(Driver):
     def LaunchKernelEx(self, config, function, parameters, extra):
         assert not extra
         self.record_launch(config, function, parameters)
+
+    def GraphCreate(self, graph):
+        self.capture_count += 1
+        self.recorded[self.capture_count] = []
+        put(graph, "P", self.capture_count)
+
+    def GraphAddKernelNode(self, node, graph, before, count, settings):
+        function, *sizes, parameters, extra = get(settings, "P7IPP")
+        assert not (count or extra)
+        self.run(function, sizes, None, parameters, {})
+        self.nodes.append(self.launches.pop())
+        self.recorded[graph].append(self.nodes[-1])
+        put(node, "P", len(self.nodes))
+
+    def GraphKernelNodeSetAttribute(self, node, kind, value):
+        self.nodes[node - 1].attributes[kind & LOW] = get(value, "3I")
+
+    def GraphAddDependencies(self, graph, first, second, edge, count):
+        (first,), (second,) = get(first, "P"), get(second, "P")
+        assert (count, second) == (1, first + 1)
+        if get(edge, "3B") == (1, 0, 1):  # the edge that stands for this attribute of a launch
+            self.nodes[second - 1].attributes[6] = (1, 0, 0)
 
     def TensorMapEncodeTiled(self, out, kind, rank, address, extents, strides, box, steps, weave, swizzle, l2, fill):
         rank &= LOW

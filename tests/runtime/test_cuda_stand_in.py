@@ -30,12 +30,16 @@ SCHEDULE = Schedule(
 )
 
 
-def drive(folder):
+def start(folder):
     driver = stand_in.Cuda(folder)
     driver.parameter_sizes["first"] = (128, 8, 8, 4, 8, 8, 8)
     (gpu,) = gpus("nvidia")
+    return driver, gpu, toolchain.assemble("define ptx_kernel void @first() { ret void }", "first", "sm_90a")
+
+
+def drive(folder):
+    driver, gpu, binary = start(folder)
     assert (str(gpu), gpu.units) == ("sm_90a (Stand-in H100)", 132)
-    binary = toolchain.assemble("define ptx_kernel void @first() { ret void }", "first", "sm_90a")
     launcher = Launcher(gpu, [binary, binary], SCHEDULE, ["alpha", "A", "D"], {})
 
     def launch(words, stream):
@@ -83,20 +87,17 @@ def drive(folder):
 
 
 def repeat(folder):
-    driver = stand_in.Cuda(folder)
-    driver.parameter_sizes["first"] = (128, 8, 8, 4, 8, 8, 8)
-    (gpu,) = gpus("nvidia")
-    binary = toolchain.assemble("define ptx_kernel void @first() { ret void }", "first", "sm_90a")
-    twice = Schedule(SCHEDULE.launches[1:] * 2, SCHEDULE.temporaries)
+    driver, gpu, binary = start(folder)
+    twice = Schedule((Launch("first", ARGUMENTS, 5, 64), SCHEDULE.launches[1]), SCHEDULE.temporaries)
     launcher, side = Launcher(gpu, [binary, binary], twice, ["alpha", "A", "D"], {}), 0x7000
 
     def run(words, stream):
-        """Whether a graph was launched, and the arguments of the kernels that ran on the stream."""
+        """Whether a graph was launched, and the kernels that ran on the stream."""
         driver.launches.clear(), driver.replayed.clear()
         launcher(list(words), stream)
         ran = [each for each in driver.launches if each.stream == stream]
         ran += [each for graph, on in driver.replayed if on == stream for each in driver.recorded[graph]]
-        return bool(driver.replayed), [(each.arguments, each.attributes) for each in ran]
+        return bool(driver.replayed), [vars(each) | {"stream": stream} for each in ran]
 
     def settle(words, stream):
         first, *rest = (run(words, stream) for _ in range(replays.CALLS_BEFORE_GRAPH))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import roller
+from roller.runtime.replays import replays_of
 from roller.runtime.scratch import scratch_of
 from tests.graph.graphs import gemm
 
@@ -61,18 +62,26 @@ def test_threads_and_streams_keep_their_own_scratch(torch, program):
         assert all(threads.map(serve, (1.0, 2.0, 3.0, 4.0), streams))
 
 
-def test_repeated_calls_read_what_their_arguments_hold_now(torch, program):
-    arguments = ones(torch)
-    bound = program.bind(**arguments)
-    for value in range(100):  # later ones launch as a graph
-        arguments["A"].fill_(value)
-        assert (bound() == K * value).all()
-        assert (program(**arguments | {"alpha": value % 2}) == K * value * (value % 2)).all()
+@pytest.mark.parametrize(("rows", "parameters"), [(4, {}), (512, {}), (512, {"workgroup_cluster_size_x": 2})])
+def test_repeated_calls_read_what_their_arguments_hold_now(torch, rows, parameters):
+    if parameters and roller.gpus()[0].vendor != "nvidia":
+        pytest.skip("only NVIDIA's calls become graphs, with clusters or without")
+    x = torch.ones(rows, K, dtype=torch.bfloat16, device="cuda")
+    weights, scales = roller.prepare(*roller.quantize(x.new_ones(512, K).T, "fp4", axis=0))
+    out, kept = torch.empty(rows, 512, device="cuda"), len(replays_of(gpu := roller.gpus()[0]).ready)
+
+    def multiply():  # one kernel quantises x, and others follow
+        return roller.matmul(x, weights, None, scales, quantize_a="fp4", out=out, **parameters)
+
+    for step in range(100):
+        x.fill_(value := 2.0 ** (step % 7))
+        assert (multiply() == K * value).all()
+    assert len(replays_of(gpu).ready) == kept + (gpu.vendor == "nvidia")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = bound()
-    arguments["A"].fill_(5)
+        multiply()
+    x.fill_(3)
     graph.replay()
-    assert (result == 5 * K).all()
+    assert (out == 3 * K).all()
 
 
 def test_a_named_stream_orders_the_launch(torch, program):
