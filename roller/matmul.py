@@ -151,6 +151,8 @@ def program_for(
 ) -> Program:
     """The program behind a call of `matmul`. `values` follow ARGUMENT_NAMES, with None for those not in use."""
     a, b, scale_a, scale_b, c, out, alpha, beta = values
+    if block is not None and not (isinstance(block, numbers.Integral) and block > 0):
+        raise RollerError(f"block is how many values along K share a scale, such as 32, not {block!r:.100}")
     (form_a, scales_a), (form_b, scales_b) = (
         _operand_forms("a", a, scale_a, block),
         _operand_forms("b", b, scale_b, block),
@@ -203,7 +205,11 @@ def matmul(
     unless `block` gives it; uint8 scales are e8m0. `c` may be a row or column vector. The result is fp32, unless
     `out_dtype` or `out` says otherwise. `quantize_a` is an MX type that a is first quantised to.
     """
-    if c is None and beta != 0:
+    try:
+        is_scaled, adds_c = bool(alpha != 1), bool(beta != 0)
+    except (ValueError, RuntimeError):
+        raise RollerError("alpha and beta are single numbers: a factor for each row or column is a scale") from None
+    if c is None and adds_c:
         raise RollerError(f"beta is {beta!r:.100}, but there is no c to scale: pass c=, or leave beta out")
     if (torch := sys.modules.get("torch")) and torch.compiler.is_compiling():
         from roller.torch import traced_matmul
@@ -217,7 +223,7 @@ def matmul(
             **parameters,
         }
         return traced_matmul(a, b, scale_a, scale_b, c, alpha, beta, out_dtype, options)
-    values = (a, b, scale_a, scale_b, c, out, None if alpha == 1 else alpha, None if c is None else beta)
+    values = (a, b, scale_a, scale_b, c, out, alpha if is_scaled else None, None if c is None else beta)
     key = [out_dtype, target, block, quantize_a, type(scale_a), type(scale_b)]
     if parameters:
         key += parameters.items()

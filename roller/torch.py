@@ -13,7 +13,8 @@ from roller.data import Packed, dequantize, quantize
 from roller.matmul import ARGUMENT_NAMES, program_for
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
-from roller.ops.types import data_type
+from roller.ops.quantization import check_format
+from roller.ops.types import E8M0, data_type
 from roller.runtime.plan import Plan, remember, sign
 
 FORMAT_VERSION = 1
@@ -114,6 +115,8 @@ def _layer_format(form: str) -> tuple[_Stored, _Stored, str | None]:
 
 def _output_shape(x: torch.Tensor, form: str) -> tuple[int, ...]:
     in_features, out_features = _layer_format(form)[0].shape
+    if not isinstance(x, torch.Tensor):
+        raise RollerError(f"MXLinear takes a torch tensor, not {type(x).__name__}: roller.matmul takes other arrays")
     if x.dim() == 0 or x.shape[-1] != in_features:
         raise RollerError(f"the layer takes {in_features} features, but its input has shape {tuple(x.shape)}")
     return (*x.shape[:-1], out_features)
@@ -204,7 +207,7 @@ def traced_matmul(
 
 
 class MXLinear(torch.nn.Module):
-    """`torch.nn.Linear` for inference, with block-scaled weights. Its output has its input's type.
+    """`torch.nn.Linear` for inference, with block-scaled weights. Its output has its input's type, or autocast's.
 
     `weight` and `scales` are Packed of in_features x out_features, as `roller.matmul` takes them, in any layout. With
     `activations`, such as "fp8", the input is quantised to that MX type at each call.
@@ -222,6 +225,8 @@ class MXLinear(torch.nn.Module):
             raise RollerError("MXLinear takes two Packed matrices; MXLinear.from_linear makes them from a layer")
         if bias is not None and tuple(bias.shape) != weight.shape[1:]:
             raise RollerError(f"the bias has shape {tuple(bias.shape)}, but there are {weight.shape[1]} outputs")
+        if activations:
+            check_format(data_type(activations), 32, E8M0, None)
         self.register_buffer("weight", _as_tensor(weight))
         self.register_buffer("weight_scale", _as_tensor(scales))
         self.register_buffer("bias", None if bias is None else bias.detach())
@@ -248,6 +253,11 @@ class MXLinear(torch.nn.Module):
         """
         from roller.prepare import prepare
 
+        features = [getattr(linear, name, None) for name in ("out_features", "in_features")]
+        if list(getattr(getattr(linear, "weight", None), "shape", ())) != features:
+            raise RollerError(
+                f"from_linear takes a torch.nn.Linear, whose weight is out_features x in_features, not {linear!r:.100}"
+            )
         elements, scales = quantize(linear.weight.detach(), dtype, 1, **quantization)
         weight, prepared_scales = prepare(elements.T, scales.T, target)
         assert prepared_scales is not None
@@ -265,6 +275,8 @@ class MXLinear(torch.nn.Module):
 
     def shard(self, rank: int, ranks: int, dim: int = 0) -> "MXLinear":
         """One of equal parts, cut along the outputs (`dim` 0: concatenate the results) or the inputs (1: add them)."""
+        if dim not in (0, 1):
+            raise RollerError(f"dim is 0 to cut a layer's outputs, or 1 to cut its inputs, not {dim!r:.100}")
         weight, scales = self.packed()
         counts = weight.shape[::-1][dim], scales.shape[::-1][dim]
         if not 0 <= rank < ranks or counts[1] % ranks or counts[0] % counts[1]:
@@ -275,7 +287,10 @@ class MXLinear(torch.nn.Module):
         bias = None if self.bias is None else self.bias[values].clone()
         return MXLinear(weight[:, values].copy(), scales[:, blocks].copy(), bias, self.activations)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x = input
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
         if torch.compiler.is_compiling():
             result: torch.Tensor = _linear_operator(x.detach(), self.weight, self.weight_scale, self.bias, self._form)
             return result

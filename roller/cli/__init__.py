@@ -1,9 +1,11 @@
 """The `roller` command. Its modules import the compiler only inside their functions, so that help is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+import roller
 from roller.cli.compile import compile_command
 from roller.cli.draw import draw
 from roller.cli.gemm import gemm
@@ -18,6 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 _TAKES_ANY_FIELD = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command(context_settings=_TAKES_ANY_FIELD)(with_shared(gemm, "command_file"))
@@ -26,6 +29,19 @@ app.command(context_settings=_TAKES_ANY_FIELD)(with_shared(tune))
 app.command(context_settings=_TAKES_ANY_FIELD)(with_shared(draw))
 app.command()(layout)
 app.command()(info)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("roller", roller.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> None:

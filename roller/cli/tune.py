@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,9 +11,24 @@ from roller.cli import options
 _SHOWN = 10
 
 
+def _space(entries: list[str]) -> dict[str, list[Any]]:
+    """Names are spelled as in any other option, and values for the same name add up."""
+    from roller.ops.errors import RollerError
+    from roller.problem import GEMMProblem, read_value
+
+    space: dict[str, list[Any]] = {}
+    for entry in entries:
+        written, _, listed = entry.partition("=")
+        if not (values := listed.replace(",", " ").split()):
+            raise RollerError(f"--vary {entry} lists no values: write it as --vary mac-m=64,128")
+        (name,) = GEMMProblem.spelled({written: values})
+        space.setdefault(name, []).extend(map(read_value, values))
+    return space
+
+
 def tune(
     context: typer.Context,
-    vary: Annotated[list[str] | None, typer.Option(help="Values to try, as mac_m=64,128. Repeat it for more.")] = None,
+    vary: Annotated[list[str] | None, typer.Option(help="Values to try, as mac-m=64,128. Repeat it for more.")] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes that compile. Default: one a core.")] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -25,11 +40,8 @@ def tune(
     from concurrent.futures import ProcessPoolExecutor
 
     from roller import tuning
-    from roller.problem import read_value
 
-    work = options.read_work(context)
-    pairs = (entry.partition("=") for entry in vary or ())
-    space = {name.replace("-", "_"): list(map(read_value, values.split(","))) for name, _, values in pairs} or None
+    work, space = options.read_work(context), _space(vary or []) or None
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         found = tuning.tune(
             work.command,

@@ -44,6 +44,8 @@ def host_array(x: Any, what: str) -> tuple[NDArray[Any], DataType]:
         same_width = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()]
         bits = x.detach().resolve_neg().view(same_width).cpu().numpy()
         return (bits if holds_pairs(x) else bits.view(dtype.numpy)), dtype
+    if isinstance(x, tuple) and len(x) == 2 and all(hasattr(part, "codes") for part in x):
+        raise RollerError(f"{what} is a pair of Packed, as roller.quantize returns: pass its elements and scales apart")
     try:
         array = np.from_dlpack(x, device="cpu") if on_device(x) else np.asarray(x)
         dtype = storage_type(array.dtype)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from roller import emulator
+from roller import __version__, emulator
 from roller.cli import main
 from roller.program import Program
 from tests.graph.graphs import gemm
@@ -122,13 +122,24 @@ def test_info(roller):
 
 @pytest.mark.oracle
 def test_tune(roller):
-    status, out, _ = roller("tune", *SMALL, "--type-a", "fp16", "--vary", "mac-m=32,64", "--jobs", 2, "--json")
+    varied = ("--vary", "mac-m=16, 32,", "--vary", "macM=64")
+    status, out, _ = roller("tune", *SMALL, "--type-a", "fp16", *varied, "--jobs", 2, "--json")
     assert status == 0
-    assert sorted(each["parameters"].get("mac_m", 0) for each in json.loads(out)["candidates"] if each["cost"]) == [
-        0,
-        32,
-        64,
-    ]
+    tried = [each["parameters"].get("mac_m", 0) for each in json.loads(out)["candidates"] if each["cost"]]
+    assert sorted(tried) == [0, 16, 32, 64]
+
+
+@pytest.mark.parametrize(("entry", "complaint"), [("mac-m", "lists no values"), ("mac-mm=1", "did you mean 'mac_m'")])
+def test_tune_refuses_what_it_cannot_vary(roller, entry, complaint):
+    status, _, err = roller("tune", *SMALL, "--vary", entry)
+    assert (status, complaint in err) == (2, True)
+
+
+def test_help_and_version(roller):
+    assert roller("--version")[:2] == (0, f"roller {__version__}\n")
+    for command in ("gemm", "compile", "tune", "draw"):
+        status, out, _ = roller(command, "-h")
+        assert (status, "--prepared" in out) == (0, True)
 
 
 def test_help_loads_nothing_heavy():

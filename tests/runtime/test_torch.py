@@ -59,6 +59,25 @@ def test_mx_linear_is_the_linear_layer_of_its_dequantised_weights(linear, layer,
         layer(x[..., :64])
 
 
+def test_autocast_sets_the_type(layer, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        result = layer(input=x.float())
+    assert result.dtype == torch.bfloat16
+    assert torch.equal(result, layer(x))
+
+
+def test_what_is_no_linear_layer_or_tensor_is_refused(linear, layer, x):
+    transposed = torch.nn.Module()  # as GPT-2's Conv1D, whose weight is in x out
+    transposed.weight, transposed.bias = torch.ones(32, 32), None
+    for other in (transposed, torch.nn.Sequential(linear), torch.nn.Conv1d(32, 32, 1), layer):
+        with pytest.raises(RollerError, match=r"takes a torch\.nn\.Linear"):
+            MXLinear.from_linear(other)
+    with pytest.raises(RollerError, match="cannot quantise to bf16"):
+        MXLinear.from_linear(linear, activations="bf16")
+    with pytest.raises(RollerError, match="takes a torch tensor"):
+        layer(x.float().numpy())
+
+
 def test_activations_may_be_quantised_too(linear, x):
     layer = MXLinear.from_linear(linear, activations="fp4")
     assert_rounded(layer(x), exact(layer, torch.tensor(roller.dequantize(*roller.quantize(x, "fp4")))))
@@ -93,6 +112,8 @@ def test_shards_hold_the_same_weights(layer):
         assert torch.equal(torch.cat(parts, dim), layer.dequantized())
     with pytest.raises(RollerError, match="no part"):
         layer.shard(0, 8, dim=1)
+    with pytest.raises(RollerError, match="dim is 0"):
+        layer.shard(0, 2, dim=-1)
 
 
 @pytest.mark.oracle
@@ -106,6 +127,8 @@ def test_it_compiles_into_one_graph(layer, x, backend):
     for arguments in ((x, weight, scales), (x[:, :2], weight, scales), (x, other, scales)):
         for got, expected in zip(compiled(*arguments), model(*arguments), strict=True):
             assert torch.equal(got, expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(torch.compile(layer, fullgraph=True, backend=backend)(x.float()), layer(x))
 
 
 def rank_of_two(rank, rendezvous, layer, x, device):
