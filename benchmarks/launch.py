@@ -19,7 +19,7 @@ from roller.matmul import program_for
 from roller.torch import MXLinear
 
 M, N, K = 16, 256, 256
-FOLDED_M = 256  # from here on, MXFP4 x MXFP4 takes a third kernel
+FOLDED_M = 256  # with so many rows, MXFP4 x MXFP4 can fold, which takes a third kernel
 LAYERS = 8
 CALLS, BATCHES = 200, 15
 
@@ -61,7 +61,8 @@ def start_seconds(*arguments):
 def product_calls(a, b, scale_a, scale_b):
     """The number of kernels, and each way to launch them."""
     values = a, b, scale_a, scale_b
-    program = program_for((*values, None, None, None, None), torch.bfloat16)
+    folds = {"rewrite_operands": True} if a.shape[0] == FOLDED_M else {}
+    program = program_for((*values, None, None, None, None), torch.bfloat16, **folds)
     arguments = dict(zip(("A", "B", "scaleA", "scaleB"), values, strict=True))
     arguments = {name: value for name, value in arguments.items() if value is not None}
     out, *others = torch.empty(CALLS + 1, a.shape[0], N, device="cuda", dtype=torch.bfloat16)
@@ -69,9 +70,9 @@ def product_calls(a, b, scale_a, scale_b):
     return len(program.job(program.check(arguments)).schedule.launches), {
         "bound program": program.bind(**arguments),
         "program": lambda: program(**arguments),
-        "roller.matmul": lambda: roller.matmul(a, b, scale_a, scale_b, out_dtype=torch.bfloat16),
-        "roller.matmul with out=": lambda: roller.matmul(a, b, scale_a, scale_b, out=out),
-        "the same, with ever new addresses": lambda: roller.matmul(a, b, scale_a, scale_b, out=next(in_turn)),
+        "roller.matmul": lambda: roller.matmul(a, b, scale_a, scale_b, out_dtype=torch.bfloat16, **folds),
+        "roller.matmul with out=": lambda: roller.matmul(a, b, scale_a, scale_b, out=out, **folds),
+        "the same, with ever new addresses": lambda: roller.matmul(a, b, scale_a, scale_b, out=next(in_turn), **folds),
     }
 
 

@@ -10,12 +10,12 @@ import triton
 
 from benchmarks.hopper import composed, contenders, suites, triton_kernels
 from benchmarks.hopper.problems import Problem
-from benchmarks.hopper.timing import copies_of, microseconds
+from benchmarks.hopper.timing import Timer, by_turns, copies_of, microseconds
 
 
-def timed(problem, name, calls):
+def checked(problem, name, calls):
     problem.check(calls[0](), name)
-    return round(microseconds(calls), 1)
+    return Timer(calls)
 
 
 def reading_time(problem):
@@ -32,12 +32,15 @@ def reading_time(problem):
 
 def measure(case, peers):
     problem = Problem(case.kinds, case.shape, case.spread)
-    ours = {form: timed(problem, "Roller", contenders.ours(problem, form)) for form in ("prepared", *case.forms)}
     offers = {name: contenders.PEERS[name](problem) for name in peers if name not in case.skipped}
-    theirs = {name: timed(problem, name, calls) for name, calls in offers.items() if calls}
+    timers = {name: checked(problem, name, calls) for name, calls in offers.items() if calls}
+    theirs = {name: timer.microseconds() for name, timer in timers.items()}
+    best = min(theirs, key=theirs.get)
+    ours = {form: checked(problem, "Roller", contenders.ours(problem, form)).microseconds() for form in case.forms}
+    ours["prepared"], theirs[best] = by_turns(checked(problem, "Roller", contenders.ours(problem)), timers[best])
     best = min(theirs, key=theirs.get)
     row = {**case._asdict(), "roller": ours, "peers": theirs, "best": best, "ratio": theirs[best] / ours["prepared"]}
-    notes = [f"{name} {time}" for name, time in (theirs | ours).items() if name != "prepared"]
+    notes = [f"{name} {time:.1f}" for name, time in (theirs | ours).items() if name != "prepared"]
     if case.reads:
         row["reading"] = round(reading_time(problem), 1)
         notes.append(f"only reading {row['reading']}")
