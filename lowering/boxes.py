@@ -78,6 +78,7 @@ class Box(CopyInstruction):
     shares: tuple[tuple[Digit, Index], ...] = ()  # digits that a cluster's workgroups fetch for one another
     cluster: int = 1
     only_hints: bool = False  # brings the box no further than the cache
+    read_once: bool = False  # so the cache should drop it first
 
     @property
     def label(self) -> str:

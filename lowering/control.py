@@ -159,7 +159,7 @@ class Compute(Node):
 
 @dataclass(frozen=True)
 class Combine(Node):
-    """Reduces `source` over a block of an axis. Every thread that held a part of the block gets the result."""
+    """Reduces `source` over a block of an axis. All threads that held a part get the result; the first, a sum."""
 
     result: Register
     op: str
@@ -169,6 +169,7 @@ class Combine(Node):
     partners: tuple[int, ...] = ()  # the bits of the thread number that vary within a block
     exchange: "Shared | None" = None  # for partners in other waves
     elements: Elements = ()
+    within_thread: bool = False  # each thread reduces only its own parts
 
     @property
     def parts(self) -> Elements:
@@ -228,6 +229,7 @@ class Loop(Node):
     stop: Index
     body: Body
     step: Index = 1
+    copies: int = 1  # of the body in the code, each with its own test for the end
     bodies = ("body",)
 
 
@@ -336,12 +338,12 @@ class Arrive(Node):
 
 
 @dataclass(frozen=True)
-class AnyAbove(Node):
-    """Sets `variable` to 1 if any lane of the wave holds a code above `limit` among these bytes, else to 0."""
+class AnySet(Node):
+    """Sets `variable` to 1 if any of these codes, in any lane of the wave, has one of `bits` set; else to 0."""
 
     variable: Expr
     codes: tuple[Use, ...]
-    limit: int
+    bits: int
 
     @property
     def reads(self) -> list[Use]:
@@ -350,6 +352,17 @@ class AnyAbove(Node):
 
 class Follow(Node):
     """Waits for the previous kernel, which may still be running. No access to global memory may come before it."""
+
+
+class Recount(Node):
+    """Reads the lane's number afresh, so that no address made from it is worked out earlier and kept in registers."""
+
+
+@dataclass(frozen=True)
+class Turn(Node):
+    """One half of the working threads waits for its turn at the matrix unit, or gives the other half its turn."""
+
+    takes: bool
 
 
 class KeepOrder(Node):
@@ -401,6 +414,16 @@ def substitute(body: Iterable[Node], values: dict[str, Index]) -> Body:
         else node.with_operands(lambda view: view.given(values), View)
         for node in body
     )
+
+
+def issued(batch: Iterable[Multiply]) -> Body:
+    """What a group reads must be in its registers before the group starts."""
+    written: set[Use] = set()
+    inputs: list[Use] = []
+    for multiply in (group := tuple(batch)):
+        inputs += [use for use in multiply.reads if use not in written]
+        written.update(multiply.reads, multiply.writes)
+    return Pin(tuple(inputs)), Issue(group)
 
 
 def feeding(body: Body, is_wanted: Callable[[Node], bool]) -> tuple[Body, Body]:

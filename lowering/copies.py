@@ -1,6 +1,6 @@
 """Copy instructions, as patterns over a Copy's source and destination. Per-lane accesses fit where none does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import islice, permutations
 from math import gcd
@@ -159,6 +159,7 @@ class LaneExchange(CopyInstruction):
     run: int
     owner: Callable[[Any, Any], tuple[Any, Any]]
     stores: bool = False
+    whole_words: bool = False  # it only gathers words that a lane could also load one by one
 
     @property
     def label(self) -> str:
@@ -175,7 +176,11 @@ class LaneExchange(CopyInstruction):
         wanted = (self.run - 1).bit_length()
         placed = variables(view.offset)  # other digits number the pieces that take turns in one buffer
         binary = tuple(digit for digit in register.digits if digit.extent == 2 and digit.name in placed)
-        choices = permutations(binary[: wanted + 1], wanted) if lanes_of(view) > 1 else ()
+        choices: Iterable[Digits] = permutations(binary[: wanted + 1], wanted) if lanes_of(view) > 1 else ()
+        if self.whole_words:
+            word = contiguous(view, binary, 32 // self.bits)
+            chosen = (word + without(binary, word))[:wanted]
+            choices = [chosen] * (count(word) * self.bits == 32 and len(chosen) == wanted and lanes_of(view) > 1)
         # Where a whole run belongs to one element of its lanes, any digits serve as well as any others.
         for chosen in choices if "position" in variables(element) else islice(choices, 1):
             values = {digit.name: value for digit, value in split_number(element, chosen).items()}

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+import networkx as nx
+
 from roller.lowering.control import Node
 
 
@@ -21,6 +23,11 @@ class Demand:
         """The nodes whose results no other of them reads."""
         read = {writer for inputs in self._inputs for writer in inputs}
         return [node for number, node in enumerate(self.nodes) if number not in read]
+
+    def independent_runs(self) -> list[list[Node]]:
+        """The nodes in as many groups as there can be, if none reads from another group."""
+        graph = nx.from_dict_of_lists(dict(enumerate(self._inputs)))
+        return [[self.nodes[number] for number in run] for run in sorted(map(sorted, nx.connected_components(graph)))]
 
     def take(self, wanted: Iterable[Node]) -> list[Node]:
         """These nodes, each after what it needs, leaving out all that were taken before."""

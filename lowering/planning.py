@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from roller.lowering.defaults import with_defaults
+from roller.lowering.defaults.products import product_clocks
 from roller.lowering.job import Job
 from roller.lowering.parameters import Parameters
 from roller.lowering.rewrites.fold import (
@@ -28,7 +29,8 @@ _OF_ONE_UNIT = ("wave_m", "wave_n", "wave_k", "mac_k", "stages", "accumulate", "
 _LONGEST_LINE = 32768  # that one workgroup can hold in registers
 _FOLDS_ONCE_FROM = 3072  # rows from which folding the weights once costs less than doing it for each tile
 _THIN_TILE = 2048
-_ONE_WIDE_TILE = (128, 192)  # rows that fill one tile if widened, and leave a second half empty if folded
+_SURVEY_CLOCKS = 6000  # by which the kernels before a folded product outlast one that widens its rows
+_ALWAYS_FOLDS = 2**36  # multiply-adds, from which those kernels are never the greater cost
 _FOLDS_FROM = 64  # with no more rows or columns than this, reading the weights is all the work
 
 
@@ -71,7 +73,15 @@ class _Planner:
     def is_worth_folding(self, job: Job) -> bool:
         batch, cols, depth = (self.symbols.value(job.size(axis)) for axis in "bnk")
         rows = self._rows_per_matrix(job)
-        return min(rows, cols) > _FOLDS_FROM and depth * batch > 0 and not _ONE_WIDE_TILE[0] < rows <= _ONE_WIDE_TILE[1]
+        if min(rows, cols) <= _FOLDS_FROM or depth * batch == 0:
+            return False
+        # The model is fitted to such kernels on Hopper only. Parameters may suit just one of the two ways.
+        if not self.target.producer_waves or job.parameters.given or rows * cols * depth > _ALWAYS_FOLDS:
+            return True
+        folded, widened = (
+            product_clocks(widen(x, self.target), self.target, self.symbols) for x in (fold(job, self.target).fast, job)
+        )
+        return folded + _SURVEY_CLOCKS < widened
 
     def folded(self, job: Job) -> list[Stage]:
         parts = fold(job, self.target)

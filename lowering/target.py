@@ -72,8 +72,8 @@ class Target:
     chiplets: int = 1
     bytes_per_clock: float = 1500  # from memory, for the whole card
     experimental: bool = False
-    # By (operation, result type, operand types): the largest scale code for which it has a shorter form.
-    shortcuts: Mapping[tuple[object, ...], int] = field(default_factory=dict, repr=False)
+    # Each (operation, result type, operand types) that has a shorter form for scales below 2.
+    shortcuts: frozenset[tuple[object, ...]] = field(default=frozenset(), repr=False)
 
     def conflict_groups(self, size_bytes: int, writes: bool = False) -> tuple[tuple[int, ...], ...]:
         """The sets of lanes within which accesses of shared memory can conflict."""

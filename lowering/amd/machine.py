@@ -50,7 +50,6 @@ def _parted(offset: Index) -> tuple[Index, Index, Index]:
 
 
 class AmdMachine(Machine):
-    device_scope = "agent"
     carries_vectors = True
     target: AmdTarget
 
@@ -221,6 +220,10 @@ class AmdMachine(Machine):
     def multiply(self, multiply: Multiply, operands: Operands) -> list[Piece]:
         return matrix.multiply(self.code, multiply, operands)
 
+    def in_any_lane(self, condition: Value) -> Value:
+        kind = f"i{self.target.wave_size}"
+        return self.code.compare("ne", self.code.call(kind, f"llvm.amdgcn.ballot.{kind}", condition, pure=False), 0)
+
     def pinned(self, values: Sequence[Value]) -> list[Value]:
         return [self.code.asm([value.type], "", "=a,0", value)[0] for value in values]
 
@@ -252,6 +255,9 @@ class AmdMachine(Machine):
 
     def release_stores(self) -> None:
         self.code.effect("void", 'fence syncscope("agent") release')
+
+    def count_in(self, counter: Value) -> Value:
+        return self.code.effect(I32, f'atomicrmw add {counter}, i32 1 syncscope("agent") acq_rel, align 4')
 
     def acquire_stores(self) -> None:
         self.code.effect("void", 'fence syncscope("agent") acquire')

@@ -36,13 +36,14 @@ def _tile(job: Job, lengths: tuple[tuple[str, int], ...], threads: int, lanes: i
     reach = {axis: min(dict(lengths).get(axis, most), most) for axis, most in _REACH.items() if axis in dict(job.sizes)}
     extents = dict.fromkeys(reach, 1)
     whole_axis = any(isinstance(value, Reduce) and value.block is None for value in job.values)
-    if whole_axis:  # 4 to 16 scales a thread: a wave for each line, unless lines lie side by side
-        lines = 16 if _order(job.places[len(job.writes)], _REACH)[0].axis == "m" else threads // lanes
-        least = threads * 128 // lines
-        return {"mac_m": lines, "mac_k": min(max(reach["k"], least), 4 * least)}
+    if whole_axis and _order(job.places[len(job.writes)], _REACH)[0].axis == "m":  # lines lie side by side
+        depth = max(reach["k"], 2048)
+        return {"mac_m": min(threads * 1024 // depth, 64), "mac_k": depth}  # up to 32 scales a thread
+    if whole_axis:  # a wave for each line, and 4 to 16 scales a thread
+        return {"mac_m": threads // lanes, "mac_k": min(max(reach["k"], 128 * lanes), 512 * lanes)}
     for value in job.values:
         if isinstance(value, Reduce) and value.block:
-            extents[value.axis] = value.block
+            extents[value.axis] = max(extents[value.axis], value.block)
     orders = [(_order(place, reach), place.memory.dtype) for place in job.places]
     orders.sort(key=lambda order: -count(order[0]) * order[1].bits)
     large = [(order, dtype) for order, dtype in orders if count(order) * 8 >= count(orders[0][0])]

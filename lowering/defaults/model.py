@@ -8,7 +8,7 @@ from math import ceil, hypot
 from roller.lowering.job import Job, Read, Value, reads_of
 from roller.lowering.matching import sides
 from roller.lowering.parameters import Parameters, is_direct
-from roller.lowering.passes.stream_k import most_sharers
+from roller.lowering.passes.stream_k import most_sharers, sharers_at_once
 from roller.lowering.rewrites.operands import block_of
 from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.expr import Index, round_up
@@ -18,9 +18,12 @@ _MEMORY_BYTES_PER_CLOCK = 24  # that one compute unit can draw
 _CACHE_BYTES = 24 << 20  # that stay in L2 beside the results
 _TILE_CLOCKS = 600  # to start and finish a tile, besides its stores
 _STORE_BYTES_PER_CLOCK = 48
-_GATHER_CLOCKS = 3500  # to count in and add up partial sums, besides their bytes
+_GATHER_CLOCKS = 2000  # to store partial sums and count in, besides their bytes
+_LOAD_CLOCKS = 500  # for each round of loads of them
+_CLUSTER_CLOCKS = 700  # for its workgroups to start and end together
 _EMPTY_TILE_COST = 1.1  # a box outside its tensor is slow to fill, and holds up its whole cluster
 _WIDENED_PER_CLOCK = 32  # values, for each compute unit
+_WIDENED_BESIDE_UNIT = 45  # the same where the matrix unit runs in the background
 
 
 def _bytes_per_value(*values: Value | None) -> float:
@@ -86,27 +89,38 @@ def _step_clocks(problem: Problem, instruction: MatrixInstruction, parameters: P
     a_bytes, b_bytes = (own[side in converted_first] for side, own in zip("ab", operand_bytes(job), strict=True))
     waves = parameters.threads // problem.target.wave_size
     resident = waves * number("workgroups_per_cu")
-    busy = mac_m * mac_n * len(job.products) / instruction.rate * max(4 / resident, 1)
+    multiplying = mac_m * mac_n * len(job.products) / instruction.rate
     sizes = {side: size for side, size in (("a", mac_m), ("b", mac_n)) if side not in converted_first}
     widened = sum(size for side, size in sizes.items() if not isinstance(getattr(job.products[0], side), Read))
-    widening = widened * len(job.products) / _WIDENED_PER_CLOCK * (1.5 if resident <= 4 else 1)
+    widened *= len(job.products)
     fetched = mac_m * a_bytes / number("workgroup_cluster_size_y") + mac_n * b_bytes / number(
         "workgroup_cluster_size_x"
     )
     fetching = fetched / _CACHE_BYTES_PER_CLOCK
-    if instruction.reads_shared:
-        if instruction.promote_every:  # the unit idles while sums move to fp32, unless another group can run
-            groups_per_step = mac_m * mac_n * len(job.products) / instruction.shape[0] / instruction.shape[1]
-            busy *= 2 if resident <= 4 else 1 + 0.5 / groups_per_step
-        busy = max(busy, busy * (instruction.shape[1] + 64 * (not widened)) / (2 * instruction.shape[1]))  # its reads
-        working = busy * 1.1 + widening if resident <= 4 else hypot(busy, widening * (1.35 if resident <= 8 else 1.25))
-        return (
-            mac_k * (max(working, 0.8 * fetching) + 0.03 * fetching)
-            + 20 / number("workgroups_per_cu")
-            + 10 * waves * bool(widened)
-        )
-    slowest = max(busy, widening, fetching)
-    return mac_k * (slowest + 0.1 * (busy + widening + fetching - slowest)) + 20
+    if not instruction.reads_shared:
+        widening = widened / _WIDENED_PER_CLOCK * (1.5 if resident <= 4 else 1)
+        slowest = max(busy := multiplying * max(4 / resident, 1), widening, fetching)
+        return mac_k * (slowest + 0.1 * (busy + widening + fetching - slowest)) + 20
+    if widened:
+        working = _widening_clocks(instruction, multiplying, widened, resident // 4) + 0.045 * fetching
+        return mac_k * working + 20 / number("workgroups_per_cu") + 12.5 * waves
+    if instruction.promote_every:  # the unit idles while sums move to fp32, unless another group can run
+        groups_per_step = mac_m * mac_n * len(job.products) / instruction.shape[0] / instruction.shape[1]
+        multiplying *= 2 if resident <= 4 else 1 + 0.5 / groups_per_step
+    busy = multiplying * max(1, (instruction.shape[1] + 64) / (2 * instruction.shape[1]))  # with its reads
+    working = max(busy * (1.1 if resident <= 4 else 1), 0.8 * fetching) + 0.03 * fetching
+    return mac_k * working + 20 / number("workgroups_per_cu")
+
+
+def _widening_clocks(instruction: MatrixInstruction, multiplying: float, lines: int, warpgroups: int) -> float:
+    """For one value of k, where the waves that multiply also widen so many lines. The two overlap only in part."""
+    widening = lines / _WIDENED_BESIDE_UNIT
+    if warpgroups == 1:
+        return multiplying * (2 if instruction.promote_every else 1.1) + 1.45 * widening
+    shared = 1.11 if warpgroups == 2 else 1
+    if instruction.promote_every:
+        return shared * hypot(1.02 * multiplying, 1.08 * widening)
+    return shared * max(0.61 * multiplying + widening, 0.82 * multiplying)
 
 
 def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Parameters) -> float:
@@ -121,14 +135,18 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
     step, steps, units = _step_clocks(problem, instruction, parameters), ceil(problem.k / mac_k), problem.units
     stored_bytes = mac_m * mac_n * sum(write.value.dtype.bits for write in job.writes if write.place.axes) / 8
     sum_bytes = mac_m * mac_n * 4 * len(job.products) * number("workgroup_size_z")
-    finishing = _TILE_CLOCKS * (1.5 if number("workgroup_size_z") > 1 else 1) + stored_bytes / _STORE_BYTES_PER_CLOCK
+    finishing = _TILE_CLOCKS + stored_bytes / _STORE_BYTES_PER_CLOCK
+    finishing += (200 + sum_bytes / _STORE_BYTES_PER_CLOCK) * (number("workgroup_size_z") > 1)
     if instruction.reads_shared:  # its pipeline runs dry between tiles
         finishing += _TILE_CLOCKS * (3 if job.groups else 1)
     (a_stored, _), (b_stored, _) = operand_bytes(job)
     traffic = problem.batch * problem.k * (problem.m * a_stored + filled_groups * problem.n * b_stored)
 
     def gathering(sharers: float) -> float:
-        return _GATHER_CLOCKS + (sharers + 1) * sum_bytes / _STORE_BYTES_PER_CLOCK if sharers > 1 else 0
+        if sharers <= 1:
+            return 0
+        loading = _LOAD_CLOCKS * ceil(sharers / sharers_at_once(parameters, sums_held(job, parameters)))
+        return _GATHER_CLOCKS + loading + (sharers + 1) * sum_bytes / _STORE_BYTES_PER_CLOCK
 
     if not parameters.streams:
         splits = number("split_k")
@@ -151,11 +169,13 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
         working, tail = min(ceil(tiles * steps / share), units), finishing + gathering(ceil(steps / share) + straddles)
         total = (tiles - streamed) / units * (steps * step + finishing) + share * step + tail + straddles * gathering(2)
         total *= (1.03 if is_last_wave and tiles > units else 1.1) + 0.2 * (number("workgroups_per_cu") > 1)
+        total *= 1.045 if instruction.reads_shared else 1
         if traffic > _CACHE_BYTES:  # workgroups that read the same operands no longer do so at the same time
             traffic = max(
                 traffic, streamed * problem.k * (mac_m * a_stored * (problem.m > mac_m) + mac_n * b_stored) / 2
             )
     if ceil(row_tiles) % cluster_m or ceil(problem.n / mac_n) % cluster_n:
         total *= _EMPTY_TILE_COST if instruction.reads_shared else 1
+    total += _CLUSTER_CLOCKS * (instruction.reads_shared and cluster_m * cluster_n > 1)
     reading = traffic / min(problem.target.bytes_per_clock, working * _MEMORY_BYTES_PER_CLOCK)
-    return max(total, reading + tail) + (0.12 if instruction.reads_shared else 0.05) * min(total, reading)
+    return max(total, reading + tail) + (0.07 if instruction.reads_shared else 0.05) * min(total, reading)

@@ -18,17 +18,18 @@ from roller.ops.errors import RollerError
 
 
 def product_parameters(job: Job, target: Target, symbols: Symbols) -> Parameters:
-    return _fastest(Problem.of(job, target, symbols.value, symbols.value(UNITS)))
+    return _fastest(Problem.of(job, target, symbols.value, symbols.value(UNITS)))[1]
+
+
+def product_clocks(job: Job, target: Target, symbols: Symbols) -> float:
+    """That the model expects with those parameters."""
+    return _fastest(Problem.of(job, target, symbols.value, symbols.value(UNITS)))[0]
 
 
 @lru_cache(4096)
-def _fastest(problem: Problem) -> Parameters:
-    job, target = problem.job, problem.target
-    rated = [
-        (clocks(problem, instruction, parameters), number, parameters)
-        for number, (instruction, parameters) in enumerate(candidates(job, target))
-    ]
-    return min(rated)[2]
+def _fastest(problem: Problem) -> tuple[float, Parameters]:
+    rated = ((clocks(problem, *candidate), candidate[1]) for candidate in candidates(problem.job, problem.target))
+    return min(rated, key=lambda pair: pair[0])
 
 
 @lru_cache(1024)

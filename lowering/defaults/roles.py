@@ -9,9 +9,11 @@ from roller.lowering.parameters import Parameters
 from roller.lowering.target import MatrixInstruction, Target
 
 _WIDTHS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+_SPLITS = (2, 3, 4, 5, 6, 8)
 _THIN = 16
 _NARROW = 64  # with no more columns than this, registers allow more warpgroups
-_STAGE_BYTES = 36 * 1024  # a larger stage leaves too few of them; a much smaller one spends its time on signals
+# A larger stage leaves too few of them; a much smaller one spends its time on signals.
+_STAGE_BYTES, _NARROW_STAGE_BYTES = 36 * 1024, 50 * 1024
 
 
 def role_candidates(
@@ -37,16 +39,20 @@ def role_candidates(
             sizes = {"workgroup_size_x": x, "workgroup_size_y": y, "workgroup_size_z": copies if copies > 1 else None}
             tile = given.completed(**sizes, **{f"mac_{rows}": 64 * groups * repeats, f"mac_{cols}": extent})
             yield from _pipelined(job, instruction, tile, "a" if swapped else "b")
-            if first and (groups, copies) == (1, 1) and (sharing := _sharers(job, extent, swapped)):
+            is_smallest = tile.threads == instruction.threads and tile.number(f"mac_{rows}") == 64
+            if first and is_smallest and (sharing := _sharers(job, extent, swapped)):
                 crowded = tile.completed(workgroups_per_cu=sharing)
                 yield from _pipelined(job, instruction, crowded, "a" if swapped else "b")
 
 
 def _sharers(job: Job, columns: int, swapped: bool) -> int:
-    """How many small workgroups fit a compute unit, if that is worth rating. The hardware then balances their load."""
+    """How many small workgroups fit a compute unit, if that is worth rating.
+
+    The hardware then balances groups of rows. Equal tiles do better without, since it deals the first ones unevenly.
+    """
     asked = job.parameters
     copies_by_lanes = asked.rewrite_operands is False or any("path" in name for name in asked.given)
-    if columns > _THIN or len(job.products) > 1 or copies_by_lanes or asked.stages or asked.mac_k:
+    if not job.groups or columns > _THIN or len(job.products) > 1 or copies_by_lanes or asked.stages or asked.mac_k:
         return 0
     stored_bytes = operand_bytes(job)[swapped][0]
     return 5 if columns < _THIN and stored_bytes < 0.6 else 4
@@ -65,13 +71,16 @@ def _pipelined(job: Job, instruction: MatrixInstruction, tile: Parameters, in_sh
     least = 4 * instruction.shape[2] * tile.number("workgroup_size_z")
     many = tile.threads * tile.number("workgroups_per_cu") > 256  # then each has registers for a shorter step only
     depths = (x for x in (512, 256, 128) if least <= x <= (128 if many else 256) * tile.number("workgroup_size_z"))
-    depth = next((x for x in depths if stage_bytes(job, tile.completed(mac_k=x), in_shared) <= _STAGE_BYTES), least)
+    most = _NARROW_STAGE_BYTES if tile.number("mac_m" if in_shared == "a" else "mac_n") <= _NARROW else _STAGE_BYTES
+    depth = next((x for x in depths if stage_bytes(job, tile.completed(mac_k=x), in_shared) <= most), least)
     # Groups of rows share no weights, so bands of them would only scatter the tiles that are empty.
-    tile = tile.completed(mac_k=depth, workgroup_mapping_dim=0, workgroup_mapping_value=1 if job.groups else 8)
+    is_thin = tile.number("mac_m") <= _NARROW and not job.groups  # then the plainest order is the quickest to work out
+    band = 1 if job.groups or is_thin else 8
+    tile = tile.completed(mac_k=depth, workgroup_mapping_dim=int(is_thin), workgroup_mapping_value=band)
     clusters = [tile]
     shared_lines = tile.number("mac_m" if in_shared == "a" else "mac_n")
     is_large = tile.number("mac_m") * tile.number("mac_n") >= 128 * 128 and not shared_lines & (shared_lines - 1)
     if is_large and not (tile.workgroup_cluster_size_x or tile.workgroup_cluster_size_y):
         clusters.append(tile.completed(**{f"workgroup_cluster_size_{'y' if in_shared == 'a' else 'x'}": 2}))
     for clustered in clusters:
-        yield from with_splits(clustered, persistent=tile.number("workgroups_per_cu") == 1)
+        yield from with_splits(clustered, tile.number("workgroups_per_cu") == 1, _SPLITS)

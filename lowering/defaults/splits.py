@@ -1,12 +1,12 @@
 """The ways to share K between workgroups that are worth rating."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from roller.lowering.parameters import Parameters
 from roller.lowering.passes.stream_k import splits_k
 
 
-def with_splits(parameters: Parameters, persistent: bool) -> Iterator[Parameters]:
+def with_splits(parameters: Parameters, persistent: bool, counts: Iterable[int] = (2, 4, 8)) -> Iterator[Parameters]:
     if splits_k(parameters) or parameters.number("loop_over_tiles") > 1:
         yield parameters
         return
@@ -17,6 +17,6 @@ def with_splits(parameters: Parameters, persistent: bool) -> Iterator[Parameters
         and parameters.persistent is None
         and not parameters.num_wgs
     ):
-        yield from (parameters.completed(split_k=splits) for splits in (2, 4, 8))
+        yield from (parameters.completed(split_k=splits) for splits in counts)
         if not parameters.batch_invariant:
             yield from (parameters.completed(stream_k=mode) for mode in ("two_tile", "last_wave"))

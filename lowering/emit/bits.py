@@ -49,6 +49,17 @@ def float_of(code: Builder, piece: Piece) -> Value:
     return code.bitcast(code.lane(piece.holder, piece.bit // 32), FLOAT)
 
 
+def any_set(code: Builder, pieces: Sequence[Piece], bits: int) -> Value:
+    """Whether any element has one of `bits` set, looking at whole words."""
+    masks: dict[Value, int] = {}
+    for holder, first in pieces:
+        for own in (first + bit for bit in range(bits.bit_length()) if bits >> bit & 1):
+            word, place = word_at(code, Piece(holder, own))
+            masks[word] = masks.get(word, 0) | 1 << place
+    found = reduce(partial(code.op, "or"), (code.op("and", word, mask) for word, mask in masks.items()))
+    return code.compare("ne", found, 0)
+
+
 def _permuted(code: Builder, first: Value, second: Value, picks: Sequence[int]) -> Value:
     """Four of the eight bytes of two words."""
     a, b = (code.bitcast(word, "<4 x i8>") for word in (first, second))

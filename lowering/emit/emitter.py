@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
+from math import gcd
 from typing import Any
 
 from roller.lowering import control
 from roller.lowering.control import Body, Node, Operand, Register, Use, View, every
 from roller.lowering.copies import LaneExchange
-from roller.lowering.emit.bits import Piece, code_of, float_of, pack, pack_vector, pieces_of
-from roller.lowering.emit.builder import FLOAT, I32, TRUE, Value, integer, real
+from roller.lowering.emit.bits import Piece, any_set, code_of, float_of, pack, pack_vector, pieces_of
+from roller.lowering.emit.builder import FLOAT, I32, TRUE, Value, integer, real, vector_of
 from roller.lowering.emit.indices import width
 from roller.lowering.emit.machine import Machine
 from roller.lowering.job import Argument, Constant
@@ -41,6 +43,8 @@ class Emitter:
     def kernel(self, symbol: str, parts: Sequence[Part]) -> str:
         machine, code, indices = self.machine, self.code, self.indices
         workgroup, wave, lane = machine.ids()
+        indices.restore({"lane": lane, "wave": wave})
+        machine.warm_up(parts[0].kernel)
         if any(part.kernel.job.guard != 1 for part in parts):
             machine.follow_predecessor()
         done = code.fresh("done")
@@ -174,32 +178,47 @@ class Emitter:
         for element in node.elements:
             parts = self.get(node.source, [element + part for part in node.parts])
             codes = (code_of(code, part, dtype.bits) for part in parts)
-            values.append(machine.numbers.any_set(parts, dtype) if node.op == "any" else reduce(merged, codes))
+            values.append(machine.numbers.any_not_zero(parts, dtype) if node.op == "any" else reduce(merged, codes))
         partners, lane_bits = node.partners, machine.target.wave_size.bit_length() - 1
         if node.op != "add" and machine.finds_maximum and partners[:lane_bits] == tuple(2**i for i in range(lane_bits)):
             values, partners = list(map(machine.wave_maximum, values)), partners[lane_bits:]
-        for partner in partners:
-            if partner < machine.target.wave_size:
-                values = [merged(value, machine.from_partner(value, partner)) for value in values]
-            else:
-                values = list(map(merged, values, self._through_shared(node, values, partner)))
+        for partner in (partner for partner in partners if partner < machine.target.wave_size):
+            values = [merged(value, machine.from_partner(value, partner)) for value in values]
+        if node.exchange:
+            values = self._across_waves(node, values, merged)
         self.put(node.result, node.elements, map(Piece, values))
 
-    def _through_shared(self, node: control.Combine, values: Sequence[Value], partner: int) -> list[Value]:
-        machine, threads = self.machine, self.machine.kernel.threads
+    def _across_waves(
+        self, node: control.Combine, values: Sequence[Value], merged: Callable[[Value, Value], Value]
+    ) -> list[Value]:
+        """Merges in the order of the waves. Only the first of them gets a sum, since only it will store one."""
+        machine, code, threads = self.machine, self.code, self.machine.kernel.threads
         thread = machine.kernel.thread(threads)
+        steps = [partner for partner in node.partners if partner >= machine.target.wave_size]
+        rank = sum(thread // step % 2 * step for step in steps)
+        sharers = sorted(map(sum, product(*((0, step) for step in steps))))
+        lone = node.op == "add"
+        size = gcd(len(values), 4)
 
-        # With an odd factor among the faster digits of the thread's number, the partner's digit is no bit of it.
-        other = thread ^ partner if partner.bit_count() == 1 else thread + partner * (1 - thread // partner % 2 * 2)
-
-        def place(whose: Index, number: int) -> Value:
-            return machine.pointer(View(node.exchange, "", offset=whose + number * threads))
+        def place(whose: Index, first: int) -> Value:
+            return machine.pointer(View(node.exchange, "", offset=whose * size + first * threads))
 
         machine.barrier(control.Barrier())
-        for number, value in enumerate(values):
-            self.code.effect("void", f"store {value}, {place(thread, number)}, align 4")
+        with code.only_if(self.indices.holds([(0, rank)] * lone)):
+            for first in range(0, len(values), size):
+                vector = code.vector(values[first : first + size])
+                code.effect("void", f"store {vector}, {place(thread, first)}, align {4 * size}")
         machine.barrier(control.Barrier())
-        return [self.code.effect(I32, f"load i32, {place(other, i)}, align 4") for i in range(len(values))]
+        totals, kind, skipping = list(values), vector_of(size, I32), code.block
+        with code.only_if(self.indices.holds([(rank, 1)] * lone)):
+            for sharer, first in product(sharers[lone:], range(0, len(values), size)):
+                vector = code.effect(kind, f"load {kind}, {place(thread - rank + sharer, first)}, align {4 * size}")
+                for i in range(size):
+                    totals[first + i] = merged(totals[first + i], code.lane(vector, i))
+            loading = code.block
+        return (
+            [code.phi([(a, loading), (b, skipping)]) for a, b in zip(totals, values, strict=True)] if lone else totals
+        )
 
     def multiply(self, node: control.Multiply) -> None:
         assert node.instruction
@@ -221,18 +240,19 @@ class Emitter:
         for use in node.results:
             self._unpack(use, self.machine.pinned(self._packed(use)))
 
-    def any_above(self, node: control.AnyAbove) -> None:
-        pieces = list(dict.fromkeys(piece for use in node.codes for piece in self.get(*use)))
-        self.indices.assign(str(node.variable), self.code.resize(self.machine.any_above(pieces, node.limit), I32))
+    def any_set(self, node: control.AnySet) -> None:
+        pieces = [piece for use in node.codes for piece in self.get(*use)]
+        found = self.machine.in_any_lane(any_set(self.code, pieces, node.bits))
+        self.indices.assign(str(node.variable), self.code.resize(found, I32))
 
     def arrive(self, node: control.Arrive) -> None:
         machine, code, indices = self.machine, self.code, self.indices
-        mailbox, scope = machine.base(node.mailbox), f'syncscope("{machine.device_scope}")'
+        mailbox = machine.base(node.mailbox)
         machine.release_stores()
         machine.barrier(control.Barrier())
         with code.only_if(indices.holds([(machine.kernel.thread(machine.kernel.threads), 1)])):
             counter = machine.pointer(node.counter)
-            before = machine.count_in(counter, scope)
+            before = machine.count_in(counter)
             is_last = code.compare("eq", before, indices.value(node.expected - 1, I32))
             with code.only_if(is_last):
                 code.effect("void", f"store i32 0, {counter}, align 4")
@@ -256,25 +276,33 @@ class Emitter:
         first = self._state(uses, names)
         outside = dict(self.registers), dict(indices.variables)
         top, after = code.fresh("loop"), code.fresh("after")
-        entry = code.branch(indices.holds([(node.start, node.stop)]), top, after)
+        ends = [(first, code.branch(indices.holds([(node.start, node.stop)]), top, after))]
         code.start(top)
         carried = [Value(value.type, code.fresh()) for value in (start, *first)]
-        phis = len(code.lines)
+        phis, counter = len(code.lines), carried[0]
         with code.scope():
             self._set_state(uses, names, carried[1:])
-            indices.assign(str(node.variable), code.resize(carried[0], width(node.variable)))
-            self.body(node.body)
-            last = self._state(uses, names)
-            following = code.op("add", carried[0], step)
-            latch = code.branch(code.compare("slt", following, stop), top, after, ROLLED)
+            for following in (*(code.fresh("again") for _ in range(node.copies - 1)), top):
+                indices.assign(str(node.variable), code.resize(counter, width(node.variable)))
+                self.body(node.body)
+                last, counter = self._state(uses, names), code.op("add", counter, step)
+                goes_on = code.compare("slt", counter, stop)
+                ends.append((last, code.branch(goes_on, following, after, ROLLED * (following == top))))
+                if following != top:
+                    code.start(following)
         code.lines[phis:phis] = [
-            f"{phi.name} = phi {phi.type} [{before.name}, %{entry}], [{later.name}, %{latch}]"
-            for phi, before, later in zip(carried, (start, *first), (following, *last), strict=True)
+            f"{phi.name} = phi {phi.type} [{before.name}, %{ends[0][1]}], [{later.name}, %{ends[-1][1]}]"
+            for phi, before, later in zip(carried, (start, *first), (counter, *last), strict=True)
         ]
         code.start(after)
         self.registers = outside[0]
         indices.restore(outside[1])
-        self._set_state(uses, names, [code.phi([(a, entry), (b, latch)]) for a, b in zip(first, last, strict=True)])
+        self._set_state(uses, names, self._joined(ends))
+
+    def _joined(self, ends: Sequence[tuple[list[Value], str]]) -> list[Value]:
+        """The state where blocks meet, from each one's state and name."""
+        states, blocks = zip(*ends, strict=True)
+        return [self.code.phi(list(zip(values, blocks, strict=True))) for values in zip(*states, strict=True)]
 
     def branch(self, node: control.If) -> None:
         code, indices = self.code, self.indices
@@ -298,9 +326,7 @@ class Emitter:
         code.start(after)
         self.registers = outside[0]
         indices.restore(outside[1])
-        (taken, taken_end), (other, other_end) = ends
-        merged = [code.phi([(a, taken_end), (b, other_end)]) for a, b in zip(taken, other, strict=True)]
-        self._set_state(uses, names, merged)
+        self._set_state(uses, names, self._joined(ends))
 
     def role(self, node: control.Role) -> None:
         code, indices = self.code, self.indices
@@ -350,8 +376,10 @@ _RULES: dict[type[Node], Callable[[Emitter, Any], None]] = {
     control.If: Emitter.branch,
     control.Role: Emitter.role,
     control.Barrier: lambda emitter, node: emitter.machine.barrier(node),
-    control.AnyAbove: Emitter.any_above,
+    control.AnySet: Emitter.any_set,
     control.Follow: lambda emitter, _: emitter.machine.follow_predecessor(),
+    control.Turn: lambda emitter, node: emitter.machine.turn(node.takes),
+    control.Recount: lambda emitter, _: emitter.indices.assign("lane", emitter.machine.lane_afresh()),
     control.KeepOrder: lambda emitter, _: emitter.machine.keep_order(),
     **dict.fromkeys(control.Token.__subclasses__(), lambda emitter, node: emitter.machine.token(node)),
 }

@@ -23,7 +23,6 @@ class Machine:
     """Writes one kernel function, which may hold several kernel graphs."""
 
     numbers_class = Numbers
-    device_scope = ""  # LLVM's name for all threads of the GPU
     finds_maximum = False  # across a wave, in one instruction
     carries_vectors = False  # a loop keeps what one node wrote in one vector, rather than word by word
 
@@ -46,6 +45,9 @@ class Machine:
     def ids(self) -> tuple[Value, Value, Value]:
         """The numbers of the workgroup, the wave within it and the lane."""
         raise NotImplementedError
+
+    def warm_up(self, kernel: KernelGraph) -> None:
+        """Comes first, before any wait, for the graph that is likeliest to run."""
 
     def enter(self, kernel: KernelGraph) -> None:
         self.kernel, self.places = kernel, places(kernel.shared)[0]
@@ -150,8 +152,7 @@ class Machine:
     def multiply(self, multiply: Multiply, operands: Operands) -> list[Piece]:
         raise NotImplementedError
 
-    def any_above(self, codes: Sequence[Piece], limit: int) -> Value:
-        """For targets with shortcuts: whether any lane of the wave holds a byte above `limit`."""
+    def in_any_lane(self, condition: Value) -> Value:
         raise NotImplementedError
 
     def wave_maximum(self, value: Value) -> Value:
@@ -168,14 +169,21 @@ class Machine:
     def release_stores(self) -> None:
         """What each thread must do before a barrier, for a `count_in` after it to publish the thread's stores."""
 
-    def count_in(self, counter: Value, scope: str) -> Value:
-        return self.code.effect(I32, f"atomicrmw add {counter}, i32 1 {scope} acq_rel, align 4")
+    def count_in(self, counter: Value) -> Value:
+        """Adds 1, as a release and an acquire for the whole GPU, and gives the earlier count."""
+        raise NotImplementedError
 
     def acquire_stores(self) -> None:
         """What each thread must do after a barrier, to see the stores that a `count_in` before it has seen."""
 
     def uniform(self, value: Value) -> Value:
         """Tells the compiler that all lanes hold the same i32."""
+        raise NotImplementedError
+
+    def lane_afresh(self) -> Value:
+        raise NotImplementedError
+
+    def turn(self, takes: bool) -> None:
         raise NotImplementedError
 
     def token(self, token: Token) -> None:

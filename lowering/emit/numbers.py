@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from roller.lowering.emit.bits import Piece, code_of, float_of
+from roller.lowering.emit.bits import Piece, any_set, code_of, float_of
 from roller.lowering.emit.builder import FLOAT, I32, Builder, Value, integer, real
 from roller.ops.types import BF16, BOOL, E8M0, FP16, FP32, INT32, DataType
 
@@ -207,13 +207,6 @@ class Numbers:
             else signed
         )
 
-    def any_set(self, pieces: Sequence[Piece], dtype: DataType) -> Value:
-        """Whether any element is other than zero, looking at whole words."""
-        code, masks = self.code, dict[tuple[Value, int], int]()
-        for holder, bit in pieces:
-            for own in range(bit, bit + dtype.bits - int(dtype.signed and dtype.nan != "negative_zero")):
-                masks[holder, own // 32] = masks.get((holder, own // 32), 0) | 1 << own % 32
-        found = integer(0)
-        for (holder, word), mask in masks.items():
-            found = code.op("or", found, code.op("and", code.bitcast(code.lane(holder, word), I32), mask))
-        return code.resize(code.compare("ne", found, 0), I32)
+    def any_not_zero(self, pieces: Sequence[Piece], dtype: DataType) -> Value:
+        telling = dtype.bits - int(dtype.signed and dtype.nan != "negative_zero")
+        return self.code.resize(any_set(self.code, pieces, (1 << telling) - 1), I32)

@@ -1,7 +1,6 @@
 """Hopper's instruction forms and synchronisation, as inline PTX."""
 
 from collections.abc import Sequence
-from functools import reduce
 
 from roller.lowering.boxes import Box
 from roller.lowering.control import Acquire, Await, Barrier, Commit, Copy, Multiply, Role, Token, View, find
@@ -19,12 +18,13 @@ from roller.ops.expr import Index, constant_of
 
 _MEMORY = "~{memory}"
 _SWIZZLE_CODES = {1: 0, 8: 1, 4: 2, 2: 3}  # by modulus
+_EVICT_FIRST = 0x12F0000000000000  # what createpolicy gives for it
+_TURN_BARRIERS = 14  # and 15; those from 2 up join each group of threads
 _CONSTRAINTS = {I32: "r", I64: "l", FLOAT: "f", "i16": "h", "i1": "b"}
 
 
 class NvidiaMachine(Machine):
     numbers_class = NvidiaNumbers
-    device_scope = "device"
     finds_maximum = True
 
     def module(self, symbol: str) -> str:
@@ -58,18 +58,17 @@ class NvidiaMachine(Machine):
         wave = self.uniform(code.op("udiv", thread, 32))
         return code.call(I32, "llvm.nvvm.read.ptx.sreg.ctaid.x"), wave, code.op("urem", thread, 32)
 
+    def lane_afresh(self) -> Value:
+        return self.code.op("and", self.ptx("mov.u32 $0, %laneid;", results=[I32])[0], 31)
+
     def uniform(self, value: Value) -> Value:
         return self._shuffle("idx", value, 0)
 
     def from_partner(self, value: Value, partner: int) -> Value:
         return self._shuffle("bfly", value, partner)
 
-    def any_above(self, codes: Sequence[Piece], limit: int) -> Value:
-        code = self.code
-        assert isinstance(self.numbers, NvidiaNumbers)
-        excess = (code.op("add", self.numbers.spaced(piece), (255 - limit) * 0x10001) for piece in codes)
-        carries = code.op("and", reduce(lambda a, b: code.op("or", a, b), dict.fromkeys(excess)), 0x1000100)
-        return code.call("i1", "llvm.nvvm.vote.any.sync", integer(-1), code.compare("ne", carries, 0), pure=False)
+    def in_any_lane(self, condition: Value) -> Value:
+        return self.code.call("i1", "llvm.nvvm.vote.any.sync", integer(-1), condition, pure=False)
 
     def wave_maximum(self, value: Value) -> Value:
         return self.code.call(I32, "llvm.nvvm.redux.sync.umax", value, integer(-1), pure=False)
@@ -78,14 +77,19 @@ class NvidiaMachine(Machine):
         function = f"llvm.nvvm.shfl.sync.{mode}.i32"
         return self.code.call(I32, function, integer(-1), value, integer(lane), integer(31), pure=False)
 
+    def warm_up(self, kernel: KernelGraph) -> None:
+        boxes = (copy.instruction for copy in find(kernel.body, Copy) if isinstance(copy.instruction, Box))
+        if maps := dict.fromkeys(box.tensor_map for box in boxes):
+            with self.code.only_if(self.indices.holds([(kernel.thread(self.threads), 1)])):
+                for tensor_map in maps:
+                    self.ptx("prefetch.tensormap [$0];", self.argument(tensor_map, "ptr"))
+
     def enter(self, kernel: KernelGraph) -> None:
         super().enter(kernel)
         tokens = find(kernel.body, Token)
         if not tokens or not (ring := tokens[0].ring).signals:
             return
         with self.code.only_if(self.indices.holds([(kernel.thread(self.threads), 1)])):
-            for box in dict.fromkeys(c.instruction for c in find(kernel.body, Copy) if isinstance(c.instruction, Box)):
-                self.ptx("prefetch.tensormap [$0];", self.argument(box.tensor_map, "ptr"))
             for number in range(2 * ring.stages):
                 arrivals = ring.fillers if number < ring.stages else ring.emptiers
                 self.ptx(f"mbarrier.init.shared.b64 [$0], {arrivals};", self._address(ring.signals, 8 * number))
@@ -165,17 +169,20 @@ class NvidiaMachine(Machine):
         ring = find(self.kernel.body, Token)[0].ring
         assert ring.signals
         multicast, receivers = (".multicast::cluster", f", {2**box.cluster - 1}") if box.cluster > 1 else ("", "")
+        hint, policy = (".L2::cache_hint", f", {_EVICT_FIRST:#x}") if box.read_once else ("", "")
         self.ptx(
-            f"{name}.shared::cluster.global.mbarrier::complete_tx::bytes{multicast} "
-            f"[$0], {place}, [${len(arguments)}]{receivers};",
+            f"{name}.shared::cluster.global.mbarrier::complete_tx::bytes{multicast}{hint} "
+            f"[$0], {place}, [${len(arguments)}]{receivers}{policy};",
             *arguments,
             self._address(ring.signals, tile.step % ring.stages * 8),
         )
 
     def exchange(self, copy: Copy, words: Sequence[Value]) -> list[Value]:
         assert isinstance(copy.instruction, LaneExchange)
-        self.ptx(f"{copy.instruction.name} [$0], {_braces(1, len(words))};", self._address_of(copy.views[0]), *words)
-        return []
+        name, address = copy.instruction.name, self._address_of(copy.views[0])
+        if words:
+            return self.ptx(f"{name} [$0], {_braces(1, len(words))};", address, *words)
+        return self.ptx(f"{name} {_braces(0, 4)}, [$4];", address, results=[I32] * 4)
 
     # The matrix unit.
 
@@ -197,8 +204,9 @@ class NvidiaMachine(Machine):
         code, offset = self.code, view.offset * shared.dtype.bits // 128
         start = code.op("lshr", code.op("and", self._address(shared, 0), 0x3FFFF), 4)
         varying = code.op("add", start, self.indices.value(offset - constant_of(offset), I32))
-        low = code.op("add", varying, constant_of(offset) + (leading << 16))
-        return code.bitcast(code.vector([low, integer(high)]), I64), across_k
+        base = code.bitcast(code.vector([code.op("add", varying, leading << 16), integer(high)]), I64)
+        # Added as 64 bits, it takes ptxas one instruction for each wgmma instead of three.
+        return code.asm([I64], f"add.s64 $0, $1, {constant_of(offset)};", "=l,l", base, pure=True)[0], across_k
 
     def multiply(self, multiply: Multiply, operands: Operands) -> list[Piece]:
         code, instruction = self.code, multiply.instruction
@@ -244,12 +252,21 @@ class NvidiaMachine(Machine):
         group = 2 + self.kernel.thread(working) // barrier.threads if barrier.threads else 1
         self.ptx(f"bar.sync $0, {barrier.threads or working};", self.indices.value(group, I32))
 
+    def turn(self, takes: bool) -> None:
+        working = self.kernel.threads
+        group = self.kernel.thread(working) // (working // 2)
+        number = self.indices.value(_TURN_BARRIERS + (group if takes else 1 - group), I32)
+        self.ptx(f"bar.{'sync' if takes else 'arrive'} $0, {working};", number)
+
+    def count_in(self, counter: Value) -> Value:
+        # LLVM would drop the ordering of an atomicrmw.
+        return self.ptx("atom.acq_rel.gpu.global.add.u32 $0, [$1], 1;", counter, results=[I32])[0]
+
     def token(self, token: Token) -> None:
         code, indices, ring = self.code, self.indices, token.ring
         assert ring.signals
         is_full = isinstance(token, Commit | Await)
         signal = self._address(ring.signals, (token.step % ring.stages + (0 if is_full else ring.stages)) * 8)
-        lane = indices.variables["lane"]
         if isinstance(token, Acquire | Await):
             parity = indices.value((token.step // ring.stages + (not is_full)) % 2, I32)
             wait = "mbarrier.try_wait.parity.shared.b64 ready, [$0], $1;"
@@ -260,12 +277,11 @@ class NvidiaMachine(Machine):
                 self.ptx("fence.proxy.async.shared::cta;")
             expected = code.select(leads, integer(ring.box_bytes), 0)
             self.ptx("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", signal, expected)
-        elif ring.cluster == 1:
-            self.ptx("@$0 mbarrier.arrive.shared.b64 _, [$1];", code.compare("eq", lane, 0), signal)
-        else:  # one lane for each workgroup that fills this one's stages
-            remote = "{ .reg .b32 there; mapa.shared::cluster.u32 there, $1, $2;"
-            text = remote + " @$0 mbarrier.arrive.shared::cluster.b64 _, [there]; }"
-            self.ptx(text, code.compare("ult", lane, ring.cluster), signal, code.op("urem", lane, ring.cluster))
+        else:  # to each workgroup that fills this one's stages
+            remote = "mapa.shared::cluster.u32 there, $0, {}; @one mbarrier.arrive.shared::cluster.b64 _, [there];"
+            arrivals = " ".join(map(remote.format, range(ring.cluster)))
+            arrivals = arrivals if ring.cluster > 1 else "@one mbarrier.arrive.shared.b64 _, [$0];"
+            self.ptx(f"{{ .reg .pred one; .reg .b32 there; elect.sync _|one, -1; {arrivals} }}", signal)
 
 
 def _braces(first: int, length: int) -> str:

@@ -78,19 +78,16 @@ class NvidiaNumbers(Numbers):
         sign_or_nan = self._packed("mul.rn.f16x2", halves, integer(0))  # both read the same in bf16
         return code.op("or", code.op("and", code.op("lshr", halves, 3), 0x0FF0 * _HALVES), sign_or_nan)
 
-    def spaced(self, piece: Piece) -> Value:
-        """A byte and its neighbour, each in half of a word."""
-        word, bit = word_at(self.code, piece)
-        return self._permute(word, integer(0), integer(0x4342 if bit >= 16 else 0x4140))
-
     def _scale_pair(self, pair: Sequence[Piece], times_power: int = 0) -> Value:
         """Two E8M0 codes as bf16. Neighbours in a word are converted together, and then each is spread."""
         code, halves = self.code, []
         for piece in pair:
-            bits = code.op("shl", self.spaced(piece), 7)
+            word, bit = word_at(code, piece)
+            spaced = self._permute(word, integer(0), integer(0x4342 if bit >= 16 else 0x4140))
             if times_power:
-                value = code.op("add", bits, (times_power << 7) * _HALVES)
+                value = self._packed("mad.lo.u32", spaced, integer(128), integer((times_power << 7) * _HALVES))
             else:
+                bits = code.op("shl", spaced, 7)
                 bits = self._packed("max.u16x2", bits, integer(0x40 * _HALVES))  # code 0 is a subnormal
                 value = self._packed("fma.rn.bf16x2", bits, integer(0), bits)  # turns code 255 from infinity to NaN
             halves.append((value, "high" if piece.bit % 16 else "low"))

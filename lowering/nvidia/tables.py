@@ -1,5 +1,6 @@
 """NVIDIA Hopper: matrix and copy instructions with their lane layouts, and memory sizes."""
 
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -37,8 +38,8 @@ def _wgmma(width: int, a: DataType, b: DataType) -> MatrixInstruction:
     )
 
 
-def _by_rows(lane: Any, position: Any) -> tuple[Any, Any]:
-    return lane % 8 * 4 + position // 2, lane // 8 * 2 + position % 2
+def _by_rows(lane: Any, position: Any, in_word: int = 2) -> tuple[Any, Any]:
+    return lane % 8 * 4 + position // in_word, lane // 8 * in_word + position % in_word
 
 
 def _by_columns(lane: Any, position: Any) -> tuple[Any, Any]:
@@ -60,11 +61,12 @@ SM_90A = Target(
         BoxCopy("cp.async.bulk.tensor"),
         LaneExchange("stmatrix.sync.aligned.m8n8.x4.shared.b16", 16, 8, _by_rows, stores=True),
         LaneExchange("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16", 16, 8, _by_columns, stores=True),
+        LaneExchange("ldmatrix.sync.aligned.m8n8.x4.shared.b16", 4, 32, partial(_by_rows, in_word=8), whole_words=True),
     ),
     reserved_bytes=1024,
     producer_waves=4,
-    # Up to these, a scale and the difference of the two types' biases are one finite bf16.
-    shortcuts={("mul", BF16, FP4, E8M0): E8M0.bias + FP4.bias, ("mul", BF16, FP8, E8M0): E8M0.bias + FP16.bias},
+    # Such a scale and the difference of the two types' biases are one finite bf16.
+    shortcuts=frozenset(("mul", BF16, dtype, E8M0) for dtype in (FP4, FP8)),
     max_cluster=8,
     bytes_per_clock=1750,
 )

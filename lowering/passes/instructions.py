@@ -111,7 +111,7 @@ def _elementwise_fragment(kernel: KernelGraph) -> Fragment:
 
 
 def _with_partners(kernel: KernelGraph, node: Node) -> list[Node] | None:
-    if not isinstance(node, Combine):
+    if not isinstance(node, Combine) or node.within_thread:
         return None
     if kernel.tile(node.axis) % node.block or node.block & (node.block - 1):
         raise RollerError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 from roller.lowering.control import Barrier, Body, Combine, Compute, Copy, If, Node, View, rewrite_bodies, substitute
@@ -10,6 +11,8 @@ from roller.lowering.fragments import count, mask_of, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.passes.order_asynchronous import order_asynchronous
 from roller.lowering.passes.order_lockstep import order_lockstep
+from roller.lowering.passes.order_promoting import around_promoting
+from roller.lowering.passes.shortcuts import skipping_masked_loads
 from roller.lowering.passes.stage_results import GROUP_THREADS
 
 _PIECE = 32  # results that a thread finishes at a time; more loads in flight cost more registers
@@ -17,9 +20,10 @@ _EARLY_REGISTERS = 72
 
 
 def order(kernel: KernelGraph) -> KernelGraph:
-    if kernel.job.products:
-        reorder = order_asynchronous if kernel.producer_waves else order_lockstep
-        kernel = kernel.with_k_loop(lambda loop: reorder(kernel, loop))
+    if kernel.producer_waves:
+        kernel = around_promoting(kernel.with_k_loop(partial(order_asynchronous, kernel)))
+    else:
+        kernel = kernel.with_k_loop(partial(order_lockstep, kernel) if kernel.job.products else skipping_masked_loads)
     return replace(kernel, body=rewrite_bodies(kernel.body, lambda body: _in_pieces(kernel, body)))
 
 

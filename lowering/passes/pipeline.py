@@ -32,10 +32,13 @@ from roller.lowering.control import (
 from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.passes.head_start import head_start
 from roller.lowering.passes.pipeline_lockstep import in_lockstep, stage_range
-from roller.lowering.passes.ring import at_step, fills
+from roller.lowering.passes.ring import at_step, box_bytes, fills, streamed_bytes
 from roller.lowering.shared import Shared, places
 from roller.ops.errors import RollerError
 from roller.ops.types import INT32
+
+# With more under way for each compute unit, memory serves the units unevenly, and the last one ends later.
+_STREAMED_BYTES = 88 * 1024
 
 
 def pipeline(kernel: KernelGraph) -> KernelGraph:
@@ -78,6 +81,8 @@ def _stages(kernel: KernelGraph, buffers: list[Shared]) -> int:
         return places([*others, *signals, *(_in_stages(kernel, buffer, stages) for buffer in buffers)])[1]
 
     least, most = (1, 16) if kernel.producer_waves else stage_range(kernel)
+    if sharing == 1 and (streamed := streamed_bytes(find(kernel.body, Copy))):
+        most = min(most, max(_STREAMED_BYTES // streamed, 3))
     stages = parameters.stages or next((n for n in range(most, least, -1) if needs(n) <= room), least)
     if needs(stages) > room:
         tile = " x ".join(str(kernel.tile(axis)) for axis in "mnk")
@@ -98,7 +103,7 @@ def _with_roles(kernel: KernelGraph, stages: int, buffers: list[Shared]) -> Kern
         alone = replace(kernel, producer_waves=1)  # leaves more registers, but only a whole group can hand them on
         kernel = kernel if _lacks_registers(alone) else alone
     producers, waves = kernel.producer_waves * lanes, kernel.threads // lanes
-    ring = Ring(stages, 1 if only_boxes else producers, waves * kernel.cluster(), _box_bytes(boxes), kernel.cluster())
+    ring = Ring(stages, 1 if only_boxes else producers, waves * kernel.cluster(), box_bytes(boxes), kernel.cluster())
     ring = replace(ring, signals=_signals(stages))
     step = kernel.declare("k.step", 2**31 - 1)
     leader = (kernel.thread(producers), 1)
@@ -114,19 +119,16 @@ def _with_roles(kernel: KernelGraph, stages: int, buffers: list[Shared]) -> Kern
         read = at_step(feeding(loop.body, fills)[1], step, ring)
         return (replace(loop, body=(Await(ring, step), *read, Release(ring, step), Let(step, step + 1))),)
 
-    producer = (Follow(), *_pruned(kernel.with_k_loop(producing).body, keeps_stores=False))
-    producer = (*_pruned(head_start(kernel, boxes), keeps_stores=False), *producer) if only_boxes else producer
+    producer: Body = (Follow(), *_pruned(kernel.with_k_loop(producing).body, keeps_stores=False))
+    if only_boxes:
+        producer = (If(leader, (*_pruned(head_start(kernel, boxes), keeps_stores=False), *producer)),)
     consumer = (Follow(), *_pruned(kernel.with_k_loop(consuming).body, keeps_stores=True))
     spare, working = _register_shares(kernel, only_boxes)
     roles = (
         Role("consumer", 0, waves, working, consumer),
-        Role("producer", waves, kernel.producer_waves, spare, (If(leader, producer),) if only_boxes else producer),
+        Role("producer", waves, kernel.producer_waves, spare, producer),
     )
     return replace(kernel, body=(Let(step, 0), *roles))
-
-
-def _box_bytes(boxes: list[Copy]) -> int:
-    return sum(view.memory.tile_bytes for copy in boxes for view in copy.views if isinstance(view.memory, Shared))
 
 
 def even_share(kernel: KernelGraph) -> int:
@@ -145,7 +147,8 @@ def _register_shares(kernel: KernelGraph, only_boxes: bool) -> tuple[int, int]:
     producers, target = kernel.producer_waves * kernel.target.wave_size, kernel.target
     threads, even = producers + kernel.threads, even_share(kernel)
     converts = any(copy.views[0].is_shared and copy.writes for copy in find(kernel.body, Copy))
-    is_tight = even < 168 or (converts and kernel.job.products[0].a.dtype.bits == 8)  # partial sums and two operands
+    promotes = kernel.job.products[0].a.dtype.bits == 8
+    is_tight = even < 168 or (converts and promotes and kernel.sums >= 128)  # beside partial sums and two operands
     spare = 88 if not only_boxes else 24 if is_tight else 40
     working = min((even * threads - spare * producers) // kernel.threads, target.max_registers) // 8 * 8
     return (spare, working) if _lacks_registers(kernel) and working > even else (0, 0)

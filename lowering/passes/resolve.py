@@ -94,9 +94,10 @@ def _coarsened(x: Index, limit: Index) -> Bound:
 def _spare_threads(kernel: KernelGraph, store: Copy, fragment: Fragment) -> tuple[Bound, ...]:
     """Keeps threads that hold the same element from all storing it."""
     assert isinstance(store.destination, View)
-    if store.when:
-        return ()
     values = fragment.thread_values(kernel.thread(count(fragment.threads)))
+    if store.when:  # any lane may be the one that wants to, but of the waves that share k only the first has the sum
+        later = sum(value for digit, value in values if digit.axis == "k" and kernel.job.products)
+        return ((later, 1),) if later != 0 else ()
     try:
         used = variables(kernel.walk_tile()[store.destination.dimension])
     except LookupError:  # addressed by thread, not by coordinate

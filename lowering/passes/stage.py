@@ -25,6 +25,7 @@ from roller.lowering.passes.staging import box_copy, match_box, reading_cost, sh
 from roller.lowering.shared import CHUNK_BYTES, Shared, Swizzle
 from roller.ops.types import DataType
 
+_FEW_LINES = 64  # a tile this thin has few others beside it, if any, to share the other operand with
 _SPANS = (128, 64, 32, 16)  # the rows, in bytes, that a copy engine and the matrix units can swizzle
 
 
@@ -122,7 +123,10 @@ def _box(kernel: KernelGraph, load: Copy, shared: Shared) -> Box | None:
         if count(parts) == cluster and (box := match_box(kernel, view, shared, parts)):
             shares = tuple((digit, WORKGROUP // 2**i % 2) for i, digit in enumerate(parts))
             return replace(box, shares=shares, cluster=cluster)
-    return match_box(kernel, view, shared)
+    box = match_box(kernel, view, shared)
+    thin = min("mn", key=kernel.tile)
+    is_streamed = kernel.tile(thin) <= _FEW_LINES and not kernel.coordinates.sources(view.dimension, thin)
+    return replace(box, read_once=True) if box and is_streamed else box
 
 
 def _stage_for_registers(kernel: KernelGraph, load: Copy) -> list[Node]:

@@ -14,6 +14,7 @@ from roller.ops.transforms import Join, Merge, Split
 from roller.ops.types import INT32, DataType
 
 _VECTOR = 4  # sums that a thread stores side by side
+_LOADED_AT_ONCE = 64  # registers for the sums of others
 
 
 def splits_k(parameters: Parameters) -> bool:
@@ -23,6 +24,11 @@ def splits_k(parameters: Parameters) -> bool:
 def most_sharers(parameters: Parameters) -> int:
     """Of a tile of the last wave. One workgroup reads all their sums, which takes longer the larger they are."""
     return 4 if parameters.number("mac_m") * parameters.number("mac_n") > 64 * 128 else 8
+
+
+def sharers_at_once(parameters: Parameters, sums: int) -> int:
+    """Those whose partial sums a thread loads together, if it holds so many itself."""
+    return max(min(_LOADED_AT_ONCE // sums, parameters.split_k or 4, 8), 1)
 
 
 def share_k(
@@ -96,6 +102,8 @@ def _gather(kernel: KernelGraph, epilogue: Body, patches: Index, slots: Index, s
     extents = (tile_values // threads // vector, threads, vector)
     coordinates.connect(Split(extents[::2]), [f"{OUTPUT}.register"], ("sums.vector", "sums.value"))
     coordinates.connect(Merge(extents), ("sums.vector", "thread", "sums.value"), ["sums.position"])
+    at_once = sharers_at_once(kernel.parameters, tile_values // threads * len(kernel.job.products))
+    coordinates.connect(Join((1,), -first), ["sharer"], ["sharer.rank"])
     stores: list[Node] = []
     zeros: list[Node] = []
     additions: list[Node] = []
@@ -103,20 +111,22 @@ def _gather(kernel: KernelGraph, epilogue: Body, patches: Index, slots: Index, s
         total = multiply.result
         memory = _scratch(kernel, f"sums{number}", total.dtype, slots * cluster * tile_values, zeroed=False)
         views = []
-        for name, whose in (("own", team), ("other", sharer)):
+        for name, whose in (("own", team), *((f"other{i}", sharer + i) for i in range(at_once))):
             dimension = f"{memory.label}.{name}"
             coordinates.connect(
                 Join((1,), (slot(whose) * cluster + rank) * tile_values), ["sums.position"], [dimension]
             )
             views.append(View(memory, dimension))
-        part = Register(f"{total}.part", total.dtype, OUTPUT)
         stores.append(Copy(total, views[0], OUTPUT))
         zeros.append(Compute(total, "zero"))
-        additions += [Copy(views[1], part, OUTPUT), Compute(total, "add", (total, part))]
+        for i, view in enumerate(views[1:]):
+            part = Register(f"{total}.part{i}", total.dtype, OUTPUT)
+            limits = (("sharer.rank", sharers - i),) * (i > 0)
+            additions += [Copy(replace(view, limits=limits), part, OUTPUT), Compute(total, "add", (total, part))]
     arrivals = _scratch(kernel, "arrivals", INT32, patches * cluster, zeroed=True)
     coordinates.connect(Join((cluster,), rank), ["patch"], ["arrivals.address"])
     arrive = Arrive(is_last, View(arrivals, "arrivals.address"), sharers, Shared.flat("mailbox", INT32, 2))
-    add_up = If((0, is_last), (*zeros, Loop(sharer, first, first + sharers, tuple(additions))))
+    add_up = If((0, is_last), (*zeros, Loop(sharer, first, first + sharers, tuple(additions), at_once)))
     return Let(is_last, 1), If((1, sharers), (*stores, arrive, add_up)), If((0, is_last), epilogue)
 
 

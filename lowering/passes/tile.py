@@ -37,10 +37,11 @@ def _loop_over_k(kernel: KernelGraph) -> KernelGraph:
                 if kernel.parameters.number("workgroup_size_z") > 1:
                     outside.append(Combine(node.result, "add", node.result, "k", kernel.tile("k")))
             case Combine(block=0):
-                partial = replace(node.result, name=f"{node.result}.partial")
+                partial, own = (replace(node.result, name=f"{node.result}.{name}") for name in ("partial", "own"))
+                whole = replace(node, block=kernel.tile("k"))
                 starts.append(Compute(partial, "zero"))
-                inside.append(Compute(partial, node.op, (partial, node.source)))
-                outside.append(replace(node, source=partial, block=kernel.tile("k")))
+                inside += [replace(whole, result=own, within_thread=True), Compute(partial, node.op, (partial, own))]
+                outside.append(replace(whole, source=partial))
             case _:
                 views = node.views if isinstance(node, Copy) else []
                 along_k = any(kernel.coordinates.sources(view.dimension, "k") for view in views)

@@ -38,7 +38,7 @@ from roller.lowering.target import MatrixInstruction, Target
 from roller.lowering.terms import Term, power_of_two
 from roller.ops.expr import Index, lookup, minimum
 from roller.ops.layout import Layout
-from roller.ops.types import BF8, BF8_FNUZ, BOOL, E8M0, FP4, FP8, FP8_FNUZ, FP32, INT32, UINT8, DataType
+from roller.ops.types import BF8, BF8_FNUZ, BOOL, E8M0, FP4, FP8, FP8_FNUZ, FP32, INT32, UINT8, UINT32, DataType
 
 BLOCK = 32
 HEADROOM = 13  # the top scale folds to 2^13, and the lowest to 2^-13
@@ -118,14 +118,16 @@ def when_too_wide(maker: Job, folded: Folded) -> Job:
     return replace(maker, guard=minimum(lookup(raised.table, 0), 1), tables=(*maker.tables, raised))
 
 
-def _findings(data: Value, scale: Value, axis: str, line: int | None) -> tuple[Value, Value]:
-    """The code of each line's top scale less the headroom, and whether its scales spread too wide."""
-    code = Term(scale).bits()
-    # Quantisers give a block of zeros code 0. It has no part in the spread, but only its data can tell.
-    is_live = code.differs(0) | Term(Reduce(BOOL, "any", data, axis, BLOCK))
-    top = Term(Reduce(INT32, "max", code.value, axis, line)).at_least(_USUAL_TOPS[0])
-    depth = Term(Reduce(INT32, "max", is_live.choose(256 - code, 0).value, axis, line))
-    return (top - HEADROOM).bits(UINT8).value, ((top + depth > 256 + 2 * HEADROOM) | (top > _USUAL_TOPS[1])).value
+def _top(code: Term, axis: str, line: int | None) -> Term:
+    return Term(Reduce(INT32, "max", code.value, axis, line)).at_least(_USUAL_TOPS[0])
+
+
+def _stored_top(top: Term) -> Value:
+    return (top - HEADROOM).bits(UINT8).value
+
+
+def _is_too_wide(top: Term, code: Term, counts: Term) -> Value:
+    return ((counts & (top > code + 2 * HEADROOM)) | (top > _USUAL_TOPS[1])).value
 
 
 def _survey(job: Job, side: Side, name: str, flag: Memory) -> tuple[Job, Read]:
@@ -134,10 +136,15 @@ def _survey(job: Job, side: Side, name: str, flag: Memory) -> tuple[Job, Read]:
     survey, both = over_lines(job, Apply(FP32, "mul", (side.data, side.scale)), name, "k")
     data, scale = both.inputs
     assert isinstance(data, Read)
-    top, too_wide = _findings(replace(data, when=(Term(scale).bits() < 1).value), scale, "k", None)
+    code = Term(scale).bits()
+    top = _top(code, "k", None)
+    # Quantisers give a block of zeros code 0. It has no part in the spread, but only its data can tell.
+    is_stray = Reduce(BOOL, "any", replace(data, when=(code < 1).value), "k", BLOCK)
+    least = 0 - Term(Reduce(UINT32, "max", (0 - code).bits(UINT32).value, "k", None)).bits()  # of the codes above 0
     tops = Memory.temporary(name, UINT8, _TOPS_LAYOUT, 1, survey.size("m"))
     batch = B if "b" in dict(survey.sizes) else 0
-    writes = (Write(Place(tops, batch, 0, M), top), Write(Place(flag, 0, 0, 0), Constant(INT32, 1), too_wide))
+    raising = Write(Place(flag, 0, 0, 0), Constant(INT32, 1), _is_too_wide(top, least, least.differs(0)))
+    writes = (Write(Place(tops, batch, 0, M), _stored_top(top)), raising, replace(raising, when=is_stray))
     survey = replace(survey, writes=writes, workspaces=(Workspace(tops, survey.size("b")),))
     lines = lines_axis(side.data)
     return survey, read(Place(tops, batch, 0, AXES[lines], ((lines, tops.padded("col")),)))
@@ -160,10 +167,11 @@ def keeps_lines_together(maker: Job) -> bool:
 def with_own_survey(maker: Job, survey: Job, line: int) -> Job:
     """A job that folds an operand and surveys it too, which it can if a tile `line` long holds whole lines."""
     by_type = {x.dtype: x for x in reads_of(maker.writes[0].value)}
-    top, too_wide = _findings(by_type[FP4], by_type[E8M0], "n", line)
-    maker = maker.rewritten(lambda value: top if value == by_type[UINT8] else value)
-    tops, flag = survey.writes
-    writes = (*maker.writes, replace(tops, value=top), replace(flag, when=too_wide))
+    code = Term(by_type[E8M0]).bits()
+    top, counts = _top(code, "n", line), code.differs(0) | Term(Reduce(BOOL, "any", by_type[FP4], "n", BLOCK))
+    maker = maker.rewritten(lambda value: _stored_top(top) if value == by_type[UINT8] else value)
+    tops, flag, _ = survey.writes
+    writes = (*maker.writes, replace(tops, value=_stored_top(top)), replace(flag, when=_is_too_wide(top, code, counts)))
     return replace(maker, parameters=Parameters(), writes=writes, workspaces=maker.workspaces + survey.workspaces)
 
 

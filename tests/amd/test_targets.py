@@ -63,6 +63,18 @@ def test_larger_mxfp4_products_fold_to_the_8_bit_unit_unless_their_scales_spread
         assert any(name.endswith(opcode) for name in program.last_run[-1][1].opcodes) == folds
 
 
+@pytest.mark.parametrize(("side", "orders"), [("A", "TN"), ("B", "TN"), ("A", "NT"), ("B", "NT")])
+def test_only_scales_of_blocks_that_hold_something_count_towards_the_spread(side, orders):
+    program = roller.compile(gemm("mxfp4", orders=orders), "gfx942", emulate=True)
+    for code, value, folds in ((101, 1, True), (100, 1, False), (0, -0.0, True), (0, 0.5, False)):
+        values, codes = np.ones((80, 288)), np.full((80, 9), 127)
+        values[77, 256:], values[77, 270], codes[77, 8] = 0, value, code
+        inputs = dict.fromkeys("AB", np.ones((80, 288))) | dict.fromkeys(("scaleA", "scaleB"), np.ones((80, 9)))
+        inputs |= {side: values, f"scale{side}": E8M0.decode(codes)}
+        check(program, inputs={name: x.T if name.endswith("B") else x for name, x in inputs.items()})
+        assert any(name.endswith("bf8_bf8") for name in program.last_run[-1][1].opcodes) == folds, (code, value)
+
+
 @pytest.mark.parametrize(
     ("target", "kind", "weights", "scales", "opcode"),
     [

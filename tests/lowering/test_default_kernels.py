@@ -1,19 +1,17 @@
 """With no GPU, ptxas reports that Hopper's default kernels keep to their registers and run `wgmma` asynchronously."""
 
+import re
+from itertools import product
+
 import pytest
 
 import roller
 from tests.lowering.gemms import as_prepared, gemm
 
-SCALED = [("mxfp4", "mxfp4"), ("bf16", "mxfp4"), ("mxfp8", "mxfp8")]
-CASES = [
-    *((kinds, (m, 8192, 8192)) for kinds in SCALED for m in (1, 64, 256)),
-    *((kinds, (2048, 14336, 4096)) for kinds in SCALED[1:]),
-    pytest.param(SCALED[0], (2048, 14336, 4096), marks=pytest.mark.xfail(strict=True, reason="spills 8 registers")),
-    (("mxfp4", "mxfp4"), (4096, 4096, 4096)),
-    (("bf16", "mxfp4"), (16, 28672, 8192)),
-    *(((kind, kind), (m, 8192, 8192)) for kind in ("bf16", "fp8") for m in (256, 8192)),
-]
+SCALED = [("mxfp4", "mxfp4"), ("bf16", "mxfp4"), ("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]
+LARGE = [(8192, 8192, 8192), (4096, 4096, 4096), (2048, 14336, 4096), (256, 8192, 8192)]
+FEW_ROWS = [(1, 8192, 8192), (16, 8192, 8192), (64, 8192, 8192), (16, 28672, 8192)]
+CASES = [*product(SCALED, LARGE + FEW_ROWS), *product([(kind, kind) for kind in ("fp16", "bf16", "fp8")], LARGE)]
 
 
 @pytest.mark.parametrize(("kinds", "sizes"), CASES, ids=str)
@@ -22,3 +20,9 @@ def test_no_spills_and_no_serialised_wgmma(kinds, sizes):
     for kernel in roller.compile(gemm(*kinds, out="bf16", of_b=of_b), "sm_90a", sizes=sizes).kernels:
         stats = kernel.binary.stats
         assert (stats["spill_bytes"], stats["serialized_wgmma"], stats["ignored_setmaxnreg"]) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("sharing", [{"split_k": 2}, {"stream_k": "two_tile"}], ids=str)
+def test_workgroups_that_share_a_tile_order_their_sums_across_the_gpu(sharing):
+    assembly = roller.compile(gemm(), "sm_90a", sizes=(256, 256, 4096), **sharing).assembly
+    assert set(re.findall(r"\batom\.\S+", assembly)) == {"atom.acq_rel.gpu.global.add.u32"}

@@ -11,7 +11,8 @@ from tests.graph import graphs
 from tests.lowering.gemms import as_prepared, gemm
 
 pytestmark = pytest.mark.targets("gfx950", "sm_90a")
-LINES, BLOCKS = 80, 8  # more than 64 lines, so that Hopper folds
+LINES, BLOCKS = 80, 8
+FOLDS = {"rewrite_operands": True}  # on Hopper, from 65 lines on, however small the product
 
 
 def typed(values, dtype):
@@ -32,7 +33,7 @@ def spell_out(target, values, codes, side, kind="mxfp4", prepared=False):
     cmd = gemm(kind, of_b=as_prepared(target, kind) if prepared else None)
     layouts = {name: cmd.layout(name) for name in ("B", "scaleB")}
     stored = {name: roller.preSwizzle(x.T, layouts[name]) for name, x in (("B", b), ("scaleB", scale_b))}
-    d = roller.compile(cmd, target)(A=a, scaleA=scale_a, **stored)
+    d = roller.compile(cmd, target, **FOLDS)(A=a, scaleA=scale_a, **stored)
     return d if side == "A" else d.T
 
 
@@ -61,6 +62,16 @@ def test_extreme_codes_and_blocks_of_zeros(target, side, prepared):
         np.testing.assert_array_equal(spell_out(target, values, codes, side, prepared=prepared), expected, f"{code=}")
 
 
+@pytest.mark.parametrize("kind", ["mxfp4", "mxfp8"])
+def test_few_rows_meet_weights_whose_scales_lie_on_both_sides_of_two(target, kind):
+    values, codes = every_fp4_value(), np.full((LINES, BLOCKS), 127)
+    codes[np.arange(0, LINES, 9), np.arange(9) % BLOCKS] = [128, 129, 142, 143, 200, 128, 250, 130, 128]
+    b, scale_b = roller.prepare(typed(values, kind.removeprefix("mx")).T, scales(codes).T, target)
+    for first in range(0, BLOCKS * 32, 64):
+        d = roller.matmul(typed(np.eye(BLOCKS * 32)[first : first + 64], "bf16"), b, None, scale_b, target=target)
+        np.testing.assert_array_equal(d.T, (values * np.exp2(codes - 127.0).repeat(32, 1))[:, first : first + 64])
+
+
 @pytest.mark.parametrize("spread", [0, 40])
 def test_both_operands_converted_beforehand(target, spread):
     values, codes = every_fp4_value(), np.full((LINES, BLOCKS), 130)
@@ -75,7 +86,7 @@ def test_a_tiny_block_meets_a_huge_one(target, kind, lines):
     ones = typed(np.ones((lines, 64)), kind.removeprefix("mx"))
     for tiny, huge in ((0, 254), (254, 0), (115, 139)):
         scale_a, scale_b = (scales(np.tile([code, 127], (lines, 1))) for code in (tiny, huge))
-        d = roller.matmul(ones, ones.T, scale_a, scale_b.T, target=target)
+        d = roller.matmul(ones, ones.T, scale_a, scale_b.T, target=target, **FOLDS)
         np.testing.assert_array_equal(d, np.full((lines, lines), 64))
 
 
@@ -85,7 +96,8 @@ def test_code_255_is_nan_for_its_own_line_only(target, kind):
     codes[5, 1] = 255
     expected = np.full((LINES, LINES), 64.0)
     expected[5] = expected[:, 5] = np.nan
-    np.testing.assert_array_equal(roller.matmul(ones, ones.T, scales(codes), scales(codes).T, target=target), expected)
+    d = roller.matmul(ones, ones.T, scales(codes), scales(codes).T, target=target, **FOLDS)
+    np.testing.assert_array_equal(d, expected)
 
 
 @pytest.mark.parametrize("kind", ["mxfp8", "mxbf8", "mxfp6"])

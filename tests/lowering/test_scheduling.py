@@ -50,6 +50,34 @@ def test_waves_share_a_tiles_k(target, a, b, splits):
     check(gemm(a, b), target, sizes=(70, 72, 800), workgroup_size_z=2, mac_k=256, split_k=splits, **SMALL)
 
 
+@pytest.mark.parametrize(("rows", "out"), [(8, "bf16"), (64, "fp32")])
+def test_four_groups_of_waves_share_a_tiles_k(target, rows, out):
+    tile = {"mac_m": max(rows, 32 * target.startswith("gfx")), "mac_n": 64, "mac_k": 256}
+    check(gemm("bf16", "mxfp4", out=out), target, sizes=(rows + 3, 72, 1056), workgroup_size_z=4, **tile)
+
+
+@pytest.mark.targets("sm_90a")
+@pytest.mark.parametrize("k", [96, 256, 384, 1184])
+@pytest.mark.parametrize(
+    "more", [{"num_wgs": 2, "stages": 3}, {"split_k": 5}, {"stream_k": "standard", "num_wgs": 5}], ids=str
+)
+def test_warpgroups_that_take_turns_at_the_8_bit_unit(target, k, more):
+    check(gemm("mxfp4", out="bf16"), target, sizes=(200, 264, k), mac_m=128, mac_n=128, **more)
+
+
+@pytest.mark.gpu
+@pytest.mark.targets("sm_90a")
+def test_no_launch_adds_the_partial_sums_of_the_one_before(target):
+    torch = pytest.importorskip("torch")
+    weights = torch.ones(16384, 2048, device="cuda", dtype=torch.bfloat16).T
+    rows = [torch.full((16, 2048), value, device="cuda", dtype=torch.bfloat16) for value in (1, 2)]
+    wrong = torch.zeros((), device="cuda", dtype=torch.int64)
+    for turn in range(400):
+        d = roller.matmul(rows[turn % 2], weights, split_k=4, workgroups_per_cu=2, mac_m=16, mac_n=64)
+        wrong += (d != 2048 * (1 + turn % 2)).sum()
+    assert wrong.item() == 0
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_bands_with_a_short_last_one(target, dim):
     check(gemm(), target, sizes=(330, 270, 64), workgroup_mapping_dim=dim, workgroup_mapping_value=4, **SMALL)

@@ -1,0 +1,107 @@
+"""Orders the K loop of a matrix unit whose sums must move to fp32 every few instructions.
+
+Each group of multiplies sums into registers of its own, which are then added to the total. The unit idles whenever
+all warpgroups are between groups, so all else is done while a group runs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+
+from roller.lowering.control import (
+    Await,
+    Body,
+    Compute,
+    Copy,
+    If,
+    Let,
+    Loop,
+    Multiply,
+    Node,
+    Pin,
+    Recount,
+    Register,
+    Release,
+    Role,
+    Settle,
+    Turn,
+    find,
+    issued,
+    rewrite_bodies,
+    substitute,
+)
+from roller.lowering.demand import Demand
+from roller.lowering.fragments import along
+from roller.lowering.kernel_graph import KernelGraph, is_k_loop
+from roller.lowering.passes.lookahead import one_step_on
+from roller.ops.expr import Index
+
+
+def promoting(kernel: KernelGraph, loop: Loop, demand: Demand, batches: list[list[Multiply]]) -> Body:
+    (wait,), (release,), (advance,) = find(loop.body, Await), find(loop.body, Release), find(loop.body, Let)
+    reads = [demand.take_inputs(batch) for batch in batches]
+    looks_ahead = bool(reads[0]) and wait.ring.stages > 1
+    early, moves = one_step_on(loop, reads[0], list(chain(*reads[1:], *batches)))
+    next_wait, loads = replace(wait, step=wait.step + 1), [node for node in early if isinstance(node, Copy)]
+
+    def ahead(nodes: Sequence[Node], tile: Index, steps: int = 1) -> Node:
+        """Work on the next stage, moved to the one so many steps after that of `tile`, if there is one."""
+        values = {"k.tile": tile + steps - 1, str(wait.step): wait.step + steps - 1}
+        return If((tile + steps, loop.stop), substitute(nodes, values))
+
+    before: list[Node] = [If((loop.start, loop.stop), substitute((wait, *reads[0]), {"k.tile": loop.start}))]
+    during: list[Sequence[Node]] = [()] * len(batches)
+    takes_turns = False
+    if looks_ahead and len(batches) > 1:
+        first, second = _in_halves(early)
+        during[-2:] = [ahead((next_wait, *first), loop.variable)], [ahead(second, loop.variable)]
+    elif looks_ahead and wait.ring.stages > 2 and len(loads) < len(early):
+        # A lone group cannot hide both a load and the work on it, so loads run two steps ahead. With no branch
+        # around the work, ptxas puts it between the multiplies. Left alone, two warpgroups would fall into step.
+        work, made = (x for x in early if not isinstance(x, Copy)), (use for move in moves for use in move.reads)
+        before.append(ahead((next_wait, *loads), loop.start))
+        during = [(*work, Pin(tuple(made)), ahead((next_wait, *loads), loop.variable, 2))]
+        takes_turns = kernel.threads == 2 * kernel.target.producer_waves * kernel.target.wave_size
+    elif looks_ahead:
+        during = [[ahead((next_wait, *early), loop.variable)]]
+    body: list[Node] = [] if looks_ahead else [wait, *reads[0]]
+    for batch, following, meanwhile in zip(batches, [*reads[1:], []], during, strict=True):
+        total, some = batch[0].writes[0]
+        part = replace(total, name=f"{total}.promoted")
+        inputs, group = issued([replace(one, result=part, overwrites=i == 0) for i, one in enumerate(batch)])
+        body += [inputs, Turn(takes=True), group, Turn(takes=False)] if takes_turns else [inputs, group]
+        body += [*following, *meanwhile, Settle(0), inputs, Pin(((part, some),)), *[release] * (batch is batches[-1])]
+        body += [Compute(total, "add", (total, part), some), Pin(((total, some),))]
+    if not looks_ahead:
+        return (replace(loop, body=(*body, advance)),)
+    # Over two steps the operand's registers swap places without moves. With two groups, ptxas would spill instead.
+    return *before, replace(loop, body=(*body, *moves, advance), copies=1 if len(batches) > 1 else 2)
+
+
+def _in_halves(nodes: Body) -> tuple[list[Node], list[Node]]:
+    """The work for half of an operand's rows with the loads for the others, and then the work for those."""
+    demand = Demand(nodes)
+    sinks = sorted(demand.sinks(), key=lambda node: along(node.writes[0][1][0], "m") + along(node.writes[0][1][0], "n"))
+    first, second = demand.take(sinks[: len(sinks) // 2]), demand.take(sinks)
+    loads = [node for node in second if isinstance(node, Copy)]
+    return first + loads, [node for node in second if not isinstance(node, Copy)]
+
+
+def around_promoting(kernel: KernelGraph) -> KernelGraph:
+    """What such a loop needs outside itself, if it also holds an operand in registers."""
+    thread, half = kernel.thread(kernel.threads), kernel.threads // 2
+
+    def sparing_registers(body: Body) -> Body:
+        for end, node in enumerate(body, 1):
+            multiplies = find(node.body, Multiply) if isinstance(node, Loop) and is_k_loop(node) else []
+            if any((isinstance(one.a, Register) and one.overwrites) or kernel.parameters.streams for one in multiplies):
+                return Recount(), *body[:end], Recount(), *body[end:]
+        return body
+
+    def with_first_turn(role: Node) -> Node:
+        if not (isinstance(role, Role) and find(role.body, Turn)):
+            return role
+        opening, closing = If((half - 1, thread), (Turn(takes=False),)), If((thread, half), (Turn(takes=True),))
+        return replace(role, body=(opening, *role.body, closing))
+
+    return replace(kernel, body=tuple(map(with_first_turn, rewrite_bodies(kernel.body, sparing_registers))))
