@@ -127,3 +127,15 @@ def test_an_edited_control_node_changes_the_arithmetic(target):
 
     a, b = np.random.default_rng(0).standard_normal((2, 5, 7), np.float32)
     np.testing.assert_array_equal(run_with(subtract, sum_of_two(), target, A=a, B=b), a - b)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 7])
+def test_a_loop_may_end_in_any_copy_of_its_body(target, steps):
+    def repeated(kernel):
+        return kernel.with_k_loop(lambda loop: [replace(loop, copies=3)])
+
+    a, b = np.random.default_rng(steps).integers(-4, 5, (2, 64, 128 * steps)).astype(np.float16)
+    program = roller.compile(gemm("fp16"), target, mac_m=64, mac_n=64, mac_k=64, split_k=2)  # an overrun meets data
+    call = program.check({"A": a, "B": b.T}).call(program.home.units)
+    program.adopt(call, compiler.lower(program.command, program.specialise(call), passes=(*PASSES, repeated)))
+    np.testing.assert_array_equal(program(A=a, B=b.T), a.astype(float) @ b.T.astype(float))
