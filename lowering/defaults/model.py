@@ -21,6 +21,7 @@ _STORE_BYTES_PER_CLOCK = 48
 _GATHER_CLOCKS = 2000  # to store partial sums and count in, besides their bytes
 _LOAD_CLOCKS = 500  # for each round of loads of them
 _CLUSTER_CLOCKS = 700  # for its workgroups to start and end together
+_STREAMING_COST = 1.045  # of Stream-K's bookkeeping, unless it only cuts a last wave of the largest tiles
 _EMPTY_TILE_COST = 1.1  # a box outside its tensor is slow to fill, and holds up its whole cluster
 _WIDENED_PER_CLOCK = 32  # values, for each compute unit
 _WIDENED_BESIDE_UNIT = 45  # the same where the matrix unit runs in the background
@@ -169,7 +170,8 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
         working, tail = min(ceil(tiles * steps / share), units), finishing + gathering(ceil(steps / share) + straddles)
         total = (tiles - streamed) / units * (steps * step + finishing) + share * step + tail + straddles * gathering(2)
         total *= (1.03 if is_last_wave and tiles > units else 1.1) + 0.2 * (number("workgroups_per_cu") > 1)
-        total *= 1.045 if instruction.reads_shared else 1
+        if instruction.reads_shared and not (is_last_wave and tiles > units and sums_held(job, parameters) >= 128):
+            total *= _STREAMING_COST
         if traffic > _CACHE_BYTES:  # workgroups that read the same operands no longer do so at the same time
             traffic = max(
                 traffic, streamed * problem.k * (mac_m * a_stored * (problem.m > mac_m) + mac_n * b_stored) / 2

@@ -276,7 +276,7 @@ def test_groups_are_folded_or_fall_back_from_call_to_call(target):
     store(
         cmd, cmd.add(T_Mul(a, operand(cmd, "B", "mxfp4", "N", batch=True), groups=cmd.add(Tensor("offsets", "int32"))))
     )
-    program, sizes = roller.compile(cmd, target), {"M": 201, "N": 80, "K": 96, "groups": 3}
+    program, sizes = roller.compile(cmd, target, rewrite_operands=True), {"M": 201, "N": 80, "K": 96, "groups": 3}
     too_wide = make_inputs(cmd, sizes)["scaleB"]
     too_wide.view(np.uint8)[-1, 0, -1] += 30
     for inputs in ({}, {"scaleB": too_wide}, {}):

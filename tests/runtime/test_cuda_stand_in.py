@@ -127,8 +127,24 @@ def repeat(folder):
     assert (driver.mode, driver.captures) == (0, {})
 
 
+def persist(folder):
+    driver, gpu, binary = start(folder)
+    launcher = Launcher(gpu, [binary, binary], Schedule(SCHEDULE.launches[1:] * 2, SCHEDULE.temporaries), ["A"], {})
+    replays.MOST_CALLS = 8
+
+    def held(turns):
+        for turn in turns:  # each address recurs for long enough to get a graph
+            launcher([0x1000 + turn // 100 * 16], 0)
+            driver.launches.clear(), driver.replayed.clear()
+        return len(driver.blocks), len(driver.executables), len(replays.replays_of(gpu).ready)
+
+    assert held(range(800)) == held(range(800, 8000))
+
+
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler to build the stand-in")
-@pytest.mark.parametrize("function", ["drive", "repeat"], ids=["tensor maps and scratch", "graphs of repeated calls"])
+@pytest.mark.parametrize(
+    "function", ["drive", "repeat", "persist"], ids=["tensor maps and scratch", "graphs of repeated calls", "no leaks"]
+)
 def test_launches(tmp_path, function):
     pytest.importorskip("cuda.bindings")
     stand_in.run_alone("tests.runtime.test_cuda_stand_in", function, tmp_path)
