@@ -159,7 +159,7 @@ class Compute(Node):
 
 @dataclass(frozen=True)
 class Combine(Node):
-    """Reduces `source` over a block of an axis. All threads that held a part get the result; the first, a sum."""
+    """Reduces `source` over a block of an axis. A sum reaches only the first wave that held a part of it."""
 
     result: Register
     op: str

@@ -94,3 +94,9 @@ def waves_along(parameters: Parameters, target: Target, instruction: MatrixInstr
     }
     waves["n" if parameters.swap_operands else "m"] /= instruction.threads // target.wave_size
     return waves
+
+
+def sums_held(job: Job, tile: Parameters) -> int:
+    """The sums that each thread holds."""
+    held = tile.number("mac_m") * tile.number("mac_n") * tile.number("workgroup_size_z") * len(job.products)
+    return held // tile.threads

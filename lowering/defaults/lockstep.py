@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import islice, product
 
 from roller.lowering.copies import WIDEST_ACCESS, LoadToShared
-from roller.lowering.defaults.model import operand_bytes, stage_bytes, sums_held
+from roller.lowering.defaults.model import operand_bytes, stage_bytes
 from roller.lowering.defaults.splits import with_splits
 from roller.lowering.job import Job, Read, reads_of
-from roller.lowering.matching import sides, takes_scales
+from roller.lowering.matching import sides, sums_held, takes_scales
 from roller.lowering.parameters import AUTOMATIC, Parameters, is_direct
 from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.expr import known_factor, variables

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import ceil, hypot
 
 from roller.lowering.job import Job, Read, Value, reads_of
-from roller.lowering.matching import sides
+from roller.lowering.matching import sides, sums_held
 from roller.lowering.parameters import Parameters, is_direct
 from roller.lowering.passes.stream_k import most_sharers, sharers_at_once
 from roller.lowering.rewrites.operands import block_of
@@ -48,12 +48,6 @@ def staged_bytes(job: Job, parameters: Parameters, in_shared: str = "") -> tuple
         taken if side == in_shared else stored for side, (stored, taken) in zip("ab", operand_bytes(job), strict=True)
     )
     return a * (not is_direct(parameters.load_path_a)), b * (not is_direct(parameters.load_path_b))
-
-
-def sums_held(job: Job, tile: Parameters) -> int:
-    """The sums that each thread holds."""
-    held = tile.number("mac_m") * tile.number("mac_n") * tile.number("workgroup_size_z") * len(job.products)
-    return held // tile.threads
 
 
 def stage_bytes(job: Job, parameters: Parameters, in_shared: str = "") -> int:
@@ -146,7 +140,7 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
     def gathering(sharers: float) -> float:
         if sharers <= 1:
             return 0
-        loading = _LOAD_CLOCKS * ceil(sharers / sharers_at_once(parameters, sums_held(job, parameters)))
+        loading = _LOAD_CLOCKS * ceil(sharers / sharers_at_once(job, parameters))
         return _GATHER_CLOCKS + loading + (sharers + 1) * sum_bytes / _STORE_BYTES_PER_CLOCK
 
     if not parameters.streams:

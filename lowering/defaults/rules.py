@@ -1,9 +1,9 @@
 """Why a complete set of parameters cannot work, as far as can be told before the passes run."""
 
 from roller.lowering.defaults.idle import idle_setting
-from roller.lowering.defaults.model import stage_bytes, sums_held
+from roller.lowering.defaults.model import stage_bytes
 from roller.lowering.job import Job, Reduce
-from roller.lowering.matching import waves_along
+from roller.lowering.matching import sums_held, waves_along
 from roller.lowering.parameters import Parameters
 from roller.lowering.passes.stream_k import splits_k
 from roller.lowering.target import MatrixInstruction, Target

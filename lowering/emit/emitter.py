@@ -191,7 +191,7 @@ class Emitter:
     def _across_waves(
         self, node: control.Combine, values: Sequence[Value], merged: Callable[[Value, Value], Value]
     ) -> list[Value]:
-        """Merges in the order of the waves. Only the first of them gets a sum, since only it will store one."""
+        """Every wave gets a maximum. Only the first gets a sum, added in the waves' order, since only it stores one."""
         machine, code, threads = self.machine, self.code, self.machine.kernel.threads
         thread = machine.kernel.thread(threads)
         steps = [partner for partner in node.partners if partner >= machine.target.wave_size]
@@ -216,9 +216,7 @@ class Emitter:
                 for i in range(size):
                     totals[first + i] = merged(totals[first + i], code.lane(vector, i))
             loading = code.block
-        return (
-            [code.phi([(a, loading), (b, skipping)]) for a, b in zip(totals, values, strict=True)] if lone else totals
-        )
+        return self._joined([(totals, loading), (list(values), skipping)]) if lone else totals
 
     def multiply(self, node: control.Multiply) -> None:
         assert node.instruction

@@ -5,7 +5,7 @@ from dataclasses import replace
 from roller.lowering.boxes import Box
 from roller.lowering.control import Body, Copy, Loop, Node, rewrite, substitute
 from roller.lowering.kernel_graph import KernelGraph, is_k_loop
-from roller.lowering.passes.ring import streamed_bytes
+from roller.lowering.passes.ring import box_bytes
 from roller.ops.expr import minimum
 
 _HINTED_BYTES = 48 * 1024  # for each compute unit; more would hold up the loads of a small kernel that runs before
@@ -13,13 +13,14 @@ _HINTED_BYTES = 48 * 1024  # for each compute unit; more would hold up the loads
 
 def head_start(kernel: KernelGraph, boxes: list[Copy]) -> Body:
     """The kernel's body cut down to its first tile's first steps, with hints in place of the K loop's work."""
-    given = [copy for copy in boxes if streamed_bytes([copy])]
-    if kernel.job.tables or not given:  # a table may be read only once the previous kernel is done
-        return ()
     hints = [
-        replace(c, instruction=replace(box, only_hints=True)) for c in given if isinstance(box := c.instruction, Box)
+        replace(copy, instruction=replace(box, only_hints=True))
+        for copy in boxes
+        if isinstance(box := copy.instruction, Box) and box.read_once
     ]
-    steps = _HINTED_BYTES // kernel.parameters.number("workgroups_per_cu") // streamed_bytes(given)
+    if kernel.job.tables or not hints:  # a table may be read only once the previous kernel is done
+        return ()
+    steps = _HINTED_BYTES // kernel.parameters.number("workgroups_per_cu") // box_bytes(hints)
 
     def first_only(node: Node) -> list[Node] | None:
         if not isinstance(node, Loop):

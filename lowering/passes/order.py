@@ -9,9 +9,9 @@ from roller.lowering.control import Barrier, Body, Combine, Compute, Copy, If, N
 from roller.lowering.demand import Demand
 from roller.lowering.fragments import count, mask_of, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
-from roller.lowering.passes.order_asynchronous import order_asynchronous
+from roller.lowering.passes.order_asynchronous import order_asynchronous, sparing_registers
 from roller.lowering.passes.order_lockstep import order_lockstep
-from roller.lowering.passes.order_promoting import around_promoting
+from roller.lowering.passes.order_promoting import with_first_turn
 from roller.lowering.passes.shortcuts import skipping_masked_loads
 from roller.lowering.passes.stage_results import GROUP_THREADS
 
@@ -21,7 +21,8 @@ _EARLY_REGISTERS = 72
 
 def order(kernel: KernelGraph) -> KernelGraph:
     if kernel.producer_waves:
-        kernel = around_promoting(kernel.with_k_loop(partial(order_asynchronous, kernel)))
+        kernel = kernel.with_k_loop(partial(order_asynchronous, kernel))
+        kernel = with_first_turn(replace(kernel, body=rewrite_bodies(kernel.body, partial(sparing_registers, kernel))))
     else:
         kernel = kernel.with_k_loop(partial(order_lockstep, kernel) if kernel.job.products else skipping_masked_loads)
     return replace(kernel, body=rewrite_bodies(kernel.body, lambda body: _in_pieces(kernel, body)))

@@ -12,6 +12,7 @@ from roller.lowering.control import (
     Multiply,
     Node,
     Pin,
+    Recount,
     Register,
     Release,
     Settle,
@@ -21,7 +22,7 @@ from roller.lowering.control import (
 )
 from roller.lowering.demand import Demand
 from roller.lowering.fragments import Digits, leading, mask_of, without
-from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.kernel_graph import OUTPUT, KernelGraph, is_k_loop
 from roller.lowering.passes.order_promoting import promoting
 from roller.lowering.passes.shortcuts import with_shortcuts
 
@@ -67,6 +68,15 @@ def order_asynchronous(kernel: KernelGraph, loop: Loop) -> Body:
     runs = (loop.start, loop.stop)
     first = [If(runs, substitute((wait, *loads), {"k.tile": loop.start}))] * looks_ahead
     return *first, replace(loop, body=(*body, advance)), Settle(0), Pin(sums), If(runs, (previous,))
+
+
+def sparing_registers(kernel: KernelGraph, body: Body) -> Body:
+    """Keeps the addresses around a K loop out of it, if promotion or Stream-K leaves no registers for them."""
+    for end, node in enumerate(body, 1):
+        multiplies = find(node.body, Multiply) if isinstance(node, Loop) and is_k_loop(node) else []
+        if any((isinstance(one.a, Register) and one.overwrites) or kernel.parameters.streams for one in multiplies):
+            return Recount(), *body[:end], Recount(), *body[end:]
+    return body
 
 
 def _batches(multiplies: list[Multiply], together: Digits, apart: bool) -> list[list[Multiply]]:

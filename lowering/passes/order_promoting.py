@@ -19,20 +19,17 @@ from roller.lowering.control import (
     Multiply,
     Node,
     Pin,
-    Recount,
-    Register,
     Release,
     Role,
     Settle,
     Turn,
     find,
     issued,
-    rewrite_bodies,
     substitute,
 )
 from roller.lowering.demand import Demand
 from roller.lowering.fragments import along
-from roller.lowering.kernel_graph import KernelGraph, is_k_loop
+from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.passes.lookahead import one_step_on
 from roller.ops.expr import Index
 
@@ -87,21 +84,12 @@ def _in_halves(nodes: Body) -> tuple[list[Node], list[Node]]:
     return first + loads, [node for node in second if not isinstance(node, Copy)]
 
 
-def around_promoting(kernel: KernelGraph) -> KernelGraph:
-    """What such a loop needs outside itself, if it also holds an operand in registers."""
+def with_first_turn(kernel: KernelGraph) -> KernelGraph:
+    """Where waves take turns, the second half hands out the first turn, and the first half takes up the last."""
     thread, half = kernel.thread(kernel.threads), kernel.threads // 2
-
-    def sparing_registers(body: Body) -> Body:
-        for end, node in enumerate(body, 1):
-            multiplies = find(node.body, Multiply) if isinstance(node, Loop) and is_k_loop(node) else []
-            if any((isinstance(one.a, Register) and one.overwrites) or kernel.parameters.streams for one in multiplies):
-                return Recount(), *body[:end], Recount(), *body[end:]
-        return body
-
-    def with_first_turn(role: Node) -> Node:
-        if not (isinstance(role, Role) and find(role.body, Turn)):
-            return role
-        opening, closing = If((half - 1, thread), (Turn(takes=False),)), If((thread, half), (Turn(takes=True),))
-        return replace(role, body=(opening, *role.body, closing))
-
-    return replace(kernel, body=tuple(map(with_first_turn, rewrite_bodies(kernel.body, sparing_registers))))
+    opening, closing = If((half - 1, thread), (Turn(takes=False),)), If((thread, half), (Turn(takes=True),))
+    body = (
+        replace(node, body=(opening, *node.body, closing)) if isinstance(node, Role) and find(node.body, Turn) else node
+        for node in kernel.body
+    )
+    return replace(kernel, body=tuple(body))

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from roller.lowering.control import Arrive, Body, Compute, Copy, If, Let, Loop, Multiply, Node, Register, View, find
-from roller.lowering.job import Memory, Workspace
+from roller.lowering.job import Job, Memory, Workspace
 from roller.lowering.kernel_graph import OUTPUT, WORKGROUP, KernelGraph
+from roller.lowering.matching import sums_held
 from roller.lowering.parameters import Parameters
 from roller.lowering.shared import Shared
 from roller.ops.expr import Index, ceil_div, highest, maximum, minimum
@@ -26,9 +27,9 @@ def most_sharers(parameters: Parameters) -> int:
     return 4 if parameters.number("mac_m") * parameters.number("mac_n") > 64 * 128 else 8
 
 
-def sharers_at_once(parameters: Parameters, sums: int) -> int:
-    """Those whose partial sums a thread loads together, if it holds so many itself."""
-    return max(min(_LOADED_AT_ONCE // sums, parameters.split_k or 4, 8), 1)
+def sharers_at_once(job: Job, parameters: Parameters) -> int:
+    """Those whose partial sums a thread loads together."""
+    return max(min(_LOADED_AT_ONCE // sums_held(job, parameters), parameters.split_k or 4, 8), 1)
 
 
 def share_k(
@@ -102,7 +103,7 @@ def _gather(kernel: KernelGraph, epilogue: Body, patches: Index, slots: Index, s
     extents = (tile_values // threads // vector, threads, vector)
     coordinates.connect(Split(extents[::2]), [f"{OUTPUT}.register"], ("sums.vector", "sums.value"))
     coordinates.connect(Merge(extents), ("sums.vector", "thread", "sums.value"), ["sums.position"])
-    at_once = sharers_at_once(kernel.parameters, tile_values // threads * len(kernel.job.products))
+    at_once = sharers_at_once(kernel.job, kernel.parameters)
     coordinates.connect(Join((1,), -first), ["sharer"], ["sharer.rank"])
     stores: list[Node] = []
     zeros: list[Node] = []
