@@ -329,10 +329,7 @@ def test_the_callers_scratch_is_used_and_left_zero(target):
 
 
 @pytest.mark.gpu
-def test_a_graph_replays_on_the_callers_dirty_scratch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU build of PyTorch")
+def test_a_graph_replays_on_the_callers_dirty_scratch(torch):
     program = with_scratch(None)
     a, b = (torch.ones(rows, 4096, dtype=torch.float16, device="cuda") for rows in (4, 64))
     sizes = program.scratch_bytes(A=a, B=b.T)

@@ -76,12 +76,15 @@ def test_element_wise_work_goes_through_the_same_passes_and_emitter(name, monkey
     assert [len(graph.job.products) for graph in emitted] == [0, 1]
 
 
+def run_passes(passes, program, **arguments):
+    call = program.check(arguments).call(program.home.units)
+    program.adopt(call, compiler.lower(program.command, program.specialise(call), passes=passes))
+    return program(**arguments)
+
+
 def run_with(edit, cmd, target, **arguments):
     """Runs a Command with one more pass before all others."""
-    program = roller.compile(cmd, target)
-    call = program.check(arguments).call(program.home.units)
-    program.adopt(call, compiler.lower(cmd, program.specialise(call), passes=(edit, *PASSES)))
-    return program(**arguments)
+    return run_passes((edit, *PASSES), roller.compile(cmd, target), **arguments)
 
 
 def reading(cmd, name, *indices):
@@ -136,6 +139,5 @@ def test_a_loop_may_end_in_any_copy_of_its_body(target, steps):
 
     a, b = np.random.default_rng(steps).integers(-4, 5, (2, 64, 128 * steps)).astype(np.float16)
     program = roller.compile(gemm("fp16"), target, mac_m=64, mac_n=64, mac_k=64, split_k=2)  # an overrun meets data
-    call = program.check({"A": a, "B": b.T}).call(program.home.units)
-    program.adopt(call, compiler.lower(program.command, program.specialise(call), passes=(*PASSES, repeated)))
-    np.testing.assert_array_equal(program(A=a, B=b.T), a.astype(float) @ b.T.astype(float))
+    d = run_passes((*PASSES, repeated), program, A=a, B=b.T)
+    np.testing.assert_array_equal(d, a.astype(float) @ b.T.astype(float))

@@ -14,6 +14,7 @@ from tests.graph import graphs
 from tests.lowering.gemms import as_prepared, gemm
 
 pytestmark = pytest.mark.targets("gfx950", "sm_90a")
+FOLDED_OR_NOT = (True, None)  # by default, Hopper widens MXFP4 products this small
 RAGGED = (129, 77, 352)
 
 
@@ -52,13 +53,15 @@ def test_orders(target, kind, orders, out_order):
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (3, 5, 7), (0, 4, 32), (4, 0, 32), (5, 6, 0), (65, 67, 33)])
 @pytest.mark.parametrize("kind", ["fp16", "mxfp4"])
 def test_tiny_odd_and_empty_sizes(target, kind, sizes):
-    check(gemm(kind), target, sizes=sizes, rewrite_operands=True)
+    for rewrites in FOLDED_OR_NOT:
+        check(gemm(kind), target, sizes=sizes, rewrite_operands=rewrites)
 
 
 @pytest.mark.parametrize(("a", "b"), [("bf16", "mxfp4"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp8")])
 @pytest.mark.parametrize("sizes", [(7, 200, 512), (300, 264, 448)])
 def test_prepared_weights(target, a, b, sizes):
-    check(gemm(a, b, out="bf16", of_b=as_prepared(target, b)), target, sizes=sizes, rewrite_operands=True)
+    for rewrites in FOLDED_OR_NOT:
+        check(gemm(a, b, out="bf16", of_b=as_prepared(target, b)), target, sizes=sizes, rewrite_operands=rewrites)
 
 
 def test_prepare_gives_what_matmul_takes(target):
@@ -78,7 +81,10 @@ def test_other_blocks_and_scales(target, block, scale_type):
 
 def test_alpha_beta_and_a_batch(target):
     check(graphs.gemm(out="bf16"), target, sizes=(130, 264, 72))
-    check(gemm("mxfp4", batch=True), target, sizes={"M": 70, "N": 72, "K": 160, "batch": 3}, rewrite_operands=True)
+    for rewrites in FOLDED_OR_NOT:
+        check(
+            gemm("mxfp4", batch=True), target, sizes={"M": 70, "N": 72, "K": 160, "batch": 3}, rewrite_operands=rewrites
+        )
 
 
 @pytest.mark.parametrize("seed", range(12))

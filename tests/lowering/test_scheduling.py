@@ -67,8 +67,7 @@ def test_warpgroups_that_take_turns_at_the_8_bit_unit(target, k, more):
 
 @pytest.mark.gpu
 @pytest.mark.targets("sm_90a")
-def test_no_launch_adds_the_partial_sums_of_the_one_before(target):
-    torch = pytest.importorskip("torch")
+def test_no_launch_adds_the_partial_sums_of_the_one_before(target, torch):
     weights = torch.ones(16384, 2048, device="cuda", dtype=torch.bfloat16).T
     rows = [torch.full((16, 2048), value, device="cuda", dtype=torch.bfloat16) for value in (1, 2)]
     wrong = torch.zeros((), device="cuda", dtype=torch.int64)

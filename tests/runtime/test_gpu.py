@@ -18,14 +18,6 @@ K = 4096
 
 
 @pytest.fixture(scope="module")
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU build of PyTorch")
-    return torch
-
-
-@pytest.fixture(scope="module")
 def program():
     return roller.compile(gemm("bf16"), split_k=4)  # so that it needs scratch
 
