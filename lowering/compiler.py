@@ -25,7 +25,7 @@ from roller.lowering.symbols import Symbols
 from roller.lowering.target import Target
 from roller.lowering.targets import TARGETS
 from roller.lowering.variant import Argument, Binary, Call, Integer, Launch, Schedule, Temporary, TensorMap
-from roller.lowering.verify import verify
+from roller.lowering.verify import verify, verify_launch
 from roller.ops import Command
 from roller.ops.errors import RollerError
 from roller.ops.expr import Index, ceil_div, maximum
@@ -166,6 +166,7 @@ def _kernel(stage: Stage, target: Target, assemble: Assemble, keep_steps: bool, 
         first += reduce(maximum, (graph.workgroups for graph in graphs))
         histories += own
     graphs = [part.kernel for part in parts]
+    verify_launch(graphs)
     machine, symbol = _MACHINES[target.vendor](graphs), f"roller_{graphs[0].job.name}"
     binary = assemble(Emitter(machine).kernel(symbol, parts), symbol, target.name)
     on_nvidia = target.vendor == "nvidia"

@@ -90,7 +90,8 @@ class _Planner:
             replace(parts.fast, parameters=job.parameters.completed(rewrite_operands=rewrites))
         )
         # The two share a launch, so the fallback takes the fast job's workgroup, and the tile that goes with it.
-        inherited = {name: value for name, value in fast.parameters.given.items() if name not in _OF_ONE_UNIT}
+        whole = fast.parameters.completed(workgroup_size_z=1, workgroup_cluster_size_x=1, workgroup_cluster_size_y=1)
+        inherited = {name: value for name, value in whole.given.items() if name not in _OF_ONE_UNIT}
         exact_makers, exact = self.product(replace(parts.exact, parameters=Parameters(**inherited, accumulate="fp32")))
         first: list[Job] = list(parts.surveys)
         second: list[Job] = []

@@ -1,6 +1,7 @@
 """Checks a kernel graph between passes: its coordinates, its use of registers, and its pipeline."""
 
 from collections import deque
+from collections.abc import Sequence
 from math import prod
 
 import networkx as nx
@@ -47,6 +48,13 @@ def verify(kernel: KernelGraph) -> None:
         _check_box_bytes(kernel.body, token.ring)
         for trips in (0, 1, 2, token.ring.stages + 2):
             _Pipeline(token.ring.stages, restarts=len(bodies) == 1).check(bodies, trips)
+
+
+def verify_launch(kernels: Sequence[KernelGraph]) -> None:
+    """Graphs that share a launch must expect the same workgroup and cluster."""
+    shapes = {kernel.job.name: (kernel.threads, kernel.cluster()) for kernel in kernels}
+    if len(set(shapes.values())) > 1:
+        raise VerificationError(f"one launch cannot give these jobs their threads and cluster sizes: {shapes}")
 
 
 def _check_box_bytes(body: Body, ring: Ring) -> None:

@@ -1,11 +1,14 @@
 """With no GPU, ptxas reports that Hopper's default kernels keep to their registers and run `wgmma` asynchronously."""
 
+import random
 import re
 from itertools import product
 
 import pytest
 
 import roller
+from roller.lowering.kernel_graph import KernelGraph
+from roller.lowering.verify import verify_launch
 from tests.lowering.gemms import as_prepared, gemm
 
 SCALED = [("mxfp4", "mxfp4"), ("bf16", "mxfp4"), ("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]
@@ -20,6 +23,18 @@ def test_no_spills_and_no_serialised_wgmma(kinds, sizes):
     for kernel in roller.compile(gemm(*kinds, out="bf16", of_b=of_b), "sm_90a", sizes=sizes).kernels:
         stats = kernel.binary.stats
         assert (stats["spill_bytes"], stats["serialized_wgmma"], stats["ignored_setmaxnreg"]) == (0, 0, 0)
+
+
+def test_products_that_share_a_launch_agree_on_its_workgroup_and_cluster():
+    rng = random.Random(0)
+    cmd = gemm("mxfp4", out="bf16", of_b=as_prepared("sm_90a", "mxfp4"))
+    for _ in range(25):
+        sizes = (int(2 ** rng.uniform(6.1, 13)), 64 * rng.randint(2, 300), 64 * rng.randint(2, 300))
+        program = roller.compile(cmd, "sm_90a", sizes=sizes, rewrite_operands=True)
+        (jobs,) = program.specialise(program.described_call).stages[-1]
+        graphs = [KernelGraph(job, program.target, threads=job.parameters.threads) for job in jobs]
+        assert len(graphs) > 1
+        verify_launch(graphs)
 
 
 @pytest.mark.parametrize("sharing", [{"split_k": 2}, {"stream_k": "two_tile"}], ids=str)
