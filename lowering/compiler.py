@@ -127,7 +127,7 @@ def specialise(command: Command, target: Target, parameters: Parameters, call: C
         raise RollerError("the Command stores nothing; end it with T_Store_Tiled(value, tensor)")
     # Cutting follows each path of the Command by recursion. Only one far deeper than usual moves the limit.
     sys.setrecursionlimit(max(sys.getrecursionlimit(), 400 + _FRAMES_PER_OPERATION * command.depth))
-    symbols = Symbols(command, call, target.units, small_sizes=target.vendor == "amd")
+    symbols = Symbols(command, call, target.units)
     return Specialisation(target.name, plan(cut(command, call, symbols, parameters), target, symbols))
 
 

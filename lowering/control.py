@@ -250,6 +250,7 @@ class Role(Node):
     waves: int
     registers: int  # that each of its threads may use; 0 leaves the number alone
     body: Body
+    is_lone: bool = False  # one thread of its first wave does all its work
     bodies = ("body",)
 
 
@@ -335,6 +336,7 @@ class Arrive(Node):
     counter: View
     expected: Index
     mailbox: "Shared"
+    only_if_last: bool = False  # otherwise it leaves the count alone
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,6 @@ def _reasons(kernel: "Kernel") -> Iterator[str]:
         stages = graph.parameters.number("stages")
         yield f"{stages} stage{'s' * (stages > 1)} in {places(graph.shared)[1]} bytes of shared memory"
     yield from (f"{name!r} moves by: {path}" for name, path in kernel.paths.items())
-    if any(other.job.guard != 1 for other in kernel.graphs):
-        yield "a flag on the device picks this code or its exact fallback, which shares the launch"
+    if others := [other.job.name for other in kernel.graphs[1:] if other.job.guard != 1]:
+        yield f"flags on the device, set by the scales' spread, pick between this code and {', '.join(others)}"
     yield f"parameters: {', '.join(f'{name}={value!r}' for name, value in kernel.parameters.items())}"

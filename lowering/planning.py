@@ -1,34 +1,33 @@
 """From a Command's jobs to launches: the rewrites that suit a product to a target, and each job's parameters."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 
 from roller.lowering.defaults import with_defaults
 from roller.lowering.defaults.products import product_clocks
 from roller.lowering.job import Job
 from roller.lowering.parameters import Parameters
-from roller.lowering.rewrites.fold import (
-    can_fold,
-    fold,
-    keeps_lines_together,
-    survey_read_by,
-    when_too_wide,
-    with_own_survey,
-)
+from roller.lowering.rewrites.fold import INTEGERS, Folded, Window, can_fold, can_fold_to_integers, floats, fold
 from roller.lowering.rewrites.interleave import interleave
 from roller.lowering.rewrites.relayout import converted_first, relayout
+from roller.lowering.rewrites.survey import keeps_lines_together, survey_read_by, with_own_survey
 from roller.lowering.rewrites.widen import widen
 from roller.lowering.symbols import Symbols
 from roller.lowering.target import Target
+from roller.ops.errors import RollerError
 
 Choice = tuple[Job, ...]  # jobs whose guards let at most one of them run
 Stage = tuple[Choice, ...]  # independent work that shares a launch
 
 
 _OF_ONE_UNIT = ("wave_m", "wave_n", "wave_k", "mac_k", "stages", "accumulate", "rewrite_operands")
-_LONGEST_LINE = 32768  # that one workgroup can hold in registers
+_OF_THE_LAUNCH = (*(f"workgroup_size_{x}" for x in "xyz"), "workgroup_cluster_size_x", "workgroup_cluster_size_y")
 _FOLDS_ONCE_FROM = 3072  # rows from which folding the weights once costs less than doing it for each tile
 _THIN_TILE = 2048
+_LONGEST_LINE = 32768  # that one workgroup can hold in registers
+_FOLDED_EVERY_WAY = 2**22  # values of an operand, up to which that is quicker than waiting for the flags
 _SURVEY_CLOCKS = 6000  # by which the kernels before a folded product outlast one that widens its rows
 _ALWAYS_FOLDS = 2**36  # multiply-adds, from which those kernels are never the greater cost
 _FOLDS_FROM = 64  # with no more rows or columns than this, reading the weights is all the work
@@ -78,31 +77,51 @@ class _Planner:
         # The model is fitted to such kernels on Hopper only. Parameters may suit just one of the two ways.
         if not self.target.producer_waves or job.parameters.given or rows * cols * depth > _ALWAYS_FOLDS:
             return True
-        folded, widened = (
-            product_clocks(widen(x, self.target), self.target, self.symbols) for x in (fold(job, self.target).fast, job)
-        )
+        ways = (fold(job, (floats(self.target),)).ways[0], job)
+        folded, widened = (product_clocks(widen(way, self.target), self.target, self.symbols) for way in ways)
         return folded + _SURVEY_CLOCKS < widened
 
     def folded(self, job: Job) -> list[Stage]:
-        parts = fold(job, self.target)
+        if can_fold_to_integers(job, self.target, self.symbols.value(job.size("k"))):
+            with suppress(RollerError):  # the integer unit has fewer shapes than can be asked for
+                return self._ways(job, (INTEGERS, floats(self.target)))
+        return self._ways(job, (floats(self.target),))
+
+    def _ways(self, job: Job, windows: tuple[Window, ...]) -> list[Stage]:
+        """All ways share a launch. The one in 8-bit floats comes first, and chooses the workgroup and the cluster."""
+        parts = fold(job, windows)
+        first: dict[Job, list[Job]] = {survey: [] for survey in parts.surveys}  # makers that stand in for each
+        guarded: dict[Job, list[Job]] = {}
+
+        def planned(way: int, parameters: Parameters) -> Job:
+            makers, own = self.product(replace(parts.ways[way], parameters=parameters))
+            guarded[own] = []
+            for maker in makers:
+                if (survey := survey_read_by(maker, parts.surveys)) and (line := self._whole_line(maker, parts)):
+                    first[survey].append(with_own_survey(maker, survey, parts.flags, line))
+                else:
+                    guarded[own].append(parts.making_for(way, maker))
+            return own
+
         rewrites = "all" if self._rows_per_matrix(job) >= _FOLDS_ONCE_FROM else None
-        fast_makers, fast = self.product(
-            replace(parts.fast, parameters=job.parameters.completed(rewrite_operands=rewrites))
-        )
-        # The two share a launch, so the fallback takes the fast job's workgroup, and the tile that goes with it.
-        whole = fast.parameters.completed(workgroup_size_z=1, workgroup_cluster_size_x=1, workgroup_cluster_size_y=1)
-        inherited = {name: value for name, value in whole.given.items() if name not in _OF_ONE_UNIT}
-        exact_makers, exact = self.product(replace(parts.exact, parameters=Parameters(**inherited, accumulate="fp32")))
-        first: list[Job] = list(parts.surveys)
-        second: list[Job] = []
-        for maker in fast_makers:
-            survey = survey_read_by(maker, parts.surveys)
-            line = 1 << (self.symbols.value(maker.size("n")) - 1).bit_length()
-            if survey and line <= _LONGEST_LINE and keeps_lines_together(maker):
-                first[first.index(survey)] = with_own_survey(maker, survey, line)
-            else:
-                (second if survey else first).append(maker)
-        # These seldom run, and few workgroups find that out sooner than many.
-        seldom = Parameters(persistent=True, workgroups_per_cu=4)
-        second += [when_too_wide(replace(maker, parameters=seldom), parts) for maker in exact_makers]
-        return [self.side_by_side(first), self.side_by_side([*second, parts.relay]), ((fast, exact),)]
+        ways = [planned(-2, job.parameters.completed(rewrite_operands=rewrites))]
+        chosen = ways[0].parameters.completed(**dict.fromkeys(_OF_THE_LAUNCH, 1)).given
+        tile = {name: value for name, value in chosen.items() if name not in _OF_ONE_UNIT}
+        if INTEGERS in windows:
+            is_pinned = replace(job.parameters, rewrite_operands=None).given  # what was asked may fit no other tile
+            same = tile | {"mac_k": chosen["mac_k"]} if is_pinned else {name: tile[name] for name in _OF_THE_LAUNCH}
+            ways.append(planned(0, job.parameters.completed(**same)))
+        exact = planned(-1, Parameters(**tile, accumulate="fp32"))
+        # The last way's makers seldom run, and few workgroups find that out sooner than many.
+        seldom = [replace(x, parameters=Parameters(persistent=True, workgroups_per_cu=4)) for x in guarded[exact]]
+        choices = [*zip_longest(*(guarded[way] for way in ways), seldom), (parts.relay,)]
+        second = tuple(tuple(with_defaults(x, self.target, self.symbols) for x in jobs if x) for jobs in choices)
+        surveying = self.side_by_side(job for survey, makers in first.items() for job in makers or [survey])
+        return [surveying, second, ((*ways, exact),)]
+
+    def _whole_line(self, maker: Job, parts: Folded) -> int:
+        """The tile along k with which a job that folds an operand should survey it too; or 0."""
+        lines, depth = (self.symbols.value(maker.size(axis)) for axis in "mn")
+        is_sure_or_cheap = len(parts.flags) == 1 or lines * depth <= _FOLDED_EVERY_WAY
+        line = 1 << (depth - 1).bit_length()
+        return line if is_sure_or_cheap and line <= _LONGEST_LINE and keeps_lines_together(maker) else 0

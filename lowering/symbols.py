@@ -17,7 +17,7 @@ _AXES = {"batch": -3, "rows": -2, "cols": -1}
 # Below these, index arithmetic fits 32 bits. Larger values get variants of their own.
 _USUAL = {"batch": 2**16, "rows": 2**30, "cols": 2**30, "pitch": 2**19, "batch_stride": 2**44}
 _LARGE = 2**44
-_SMALL = 2**20  # tiled layouts make strides of sizes, and a buffer instruction's offset must hold a tile of those
+_SMALL = 2**20  # below this, so do counts of tiles, and offsets under layouts that make strides of sizes
 
 
 def is_symbol(name: str) -> bool:
@@ -27,10 +27,9 @@ def is_symbol(name: str) -> bool:
 class Symbols(dict[str, int]):
     """The value of every symbol for one call."""
 
-    def __init__(self, command: Command, call: Call, usual_units: int, small_sizes: bool = False) -> None:
+    def __init__(self, command: Command, call: Call, usual_units: int) -> None:
         super().__init__({str(UNITS): call.units or usual_units})
         self._command, self._call = command, call
-        self._small = {"rows": _SMALL, "cols": _SMALL} if small_sizes else {}
 
     def _read(self, kind: str, tag: int) -> int:
         if kind in _AXES:
@@ -47,7 +46,7 @@ class Symbols(dict[str, int]):
         """A size or stride of a tag, known to be a multiple of as much of `granule` as it is in this call."""
         value = self._read(kind, tag)
         factor, is_large = gcd(value, granule), value >= _USUAL[kind]
-        is_small = value < self._small.get(kind, 0)
+        is_small = kind in ("rows", "cols") and value < _SMALL
         name = f"${'large_' * is_large}{'small_' * is_small}{'no_' * (value == 0)}{kind}{int(tag)}" + f"/{factor}" * (
             factor > 1
         )

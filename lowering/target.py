@@ -41,7 +41,7 @@ class MatrixInstruction:
         return waves * self.shape[0] * self.shape[1] * self.shape[2] / self.clocks
 
     def summing_in(self, dtype: DataType) -> "MatrixInstruction":
-        return self if dtype is FP32 else replace(self, name=self.name.replace("f32", self.name.rpartition(".")[2]))
+        return self if dtype.bits == 32 else replace(self, name=self.name.replace("f32", self.name.rpartition(".")[2]))
 
     def placed(self, axes: Mapping[str, str], names: Mapping[Digit, Digit]) -> "MatrixInstruction":
         """The same, along a kernel's axes and with its digits renamed."""

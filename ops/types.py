@@ -177,7 +177,7 @@ _SPELLINGS = {
 }
 
 
-# Arrays of these can be laid out and saved, but no kernel computes with them.
+# Arrays of these can be laid out and saved, but no Command computes with them.
 _STORAGE_ONLY = {
     **{
         name: DataType(name, info.bits, 0, 0, 0, info.min < 0, info.max, False, "none", np.dtype(name))
@@ -186,6 +186,7 @@ _STORAGE_ONLY = {
     },
     "float64": DataType("float64", 64, 11, 52, 1023, True, sys.float_info.max, True, "ieee", np.dtype(np.float64)),
 }
+INT8 = _STORAGE_ONLY["int8"]
 
 
 def storage_type(x: object) -> DataType:

@@ -24,7 +24,7 @@ def main(figures, picture):
         points = [(row["shape"][0], row["ratio"]) for row in rows if job_of(row) == job]
         if points:
             axes.scatter(*zip(*points, strict=True), marker=marker, label=job, alpha=0.75)
-    axes.set(xscale="log", xlabel="M", ylabel="best peer's time / Roller's time", ylim=(0.8, 2))
+    axes.set(xscale="log", xlabel="M", ylabel="best peer's time / Roller's time", ylim=(0.8, 2.4))
     axes.xaxis.set_major_formatter(ScalarFormatter())
     axes.legend(loc="upper left", frameon=False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "roller"}):

@@ -24,9 +24,9 @@ LAYERS = [
     *((6144, 4096), (4096, 14336), (10240, 8192), (18944, 3584), (3584, 18944)),
     *((5120, 5120), (8192, 29568), (9728, 2560), (5760, 2880), (2880, 4096)),
 ]
-FEW_ROWS = (1, 2, 3, 8, 13, 24, 32, 47, 64, 5)
-SOME_ROWS = (100, 129, 200, 333, 384, 500, 96, 640, 777, 160)
-MANY_ROWS = (1024, 1500, 2048, 3001, 4096, 8192, 1111, 6000, 2500, 7777)
+FEW_ROWS = (1, 2, 3, 8, 13, 24, 32, 37, 64, 5)
+SOME_ROWS = (110, 147, 270, 333, 420, 500, 96, 640, 777, 160)
+MANY_ROWS = (1100, 1750, 2048, 3333, 4096, 8192, 1280, 5000, 2500, 7777)
 # Triton's plain kernel has no K tail, and is never near the best peer on the shapes above.
 _NO_TRITON = ("Triton",)
 
@@ -50,6 +50,7 @@ SUITES = {
         *(Case(FP8, shape, 1.05, reads=True) for shape in (*SMALL, WIDE)),
     ],
     "unscaled": [Case((kind, kind), shape, 0.95) for kind in ("fp16", "bf16", "fp8") for shape in (*LARGE, MIDDLE)],
+    "uneven-scales": [Case(FP4, shape, 0.9, spread=8, skipped=_NO_TRITON) for shape in (*LARGE, MIDDLE)],
     "wide-scales": [Case(FP4, shape, 0.9, spread=40, skipped=_NO_TRITON) for shape in (*LARGE, MIDDLE)],
     "models-few-rows": _layers([FP4] * 10, FEW_ROWS),
     "models-some-rows": _layers([WEIGHTS_ONLY, FP4, MIXED] * 3 + [WEIGHTS_ONLY], SOME_ROWS),

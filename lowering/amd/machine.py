@@ -256,8 +256,8 @@ class AmdMachine(Machine):
     def release_stores(self) -> None:
         self.code.effect("void", 'fence syncscope("agent") release')
 
-    def count_in(self, counter: Value) -> Value:
-        return self.code.effect(I32, f'atomicrmw add {counter}, i32 1 syncscope("agent") acq_rel, align 4')
+    def count_in(self, counter: Value, amount: int) -> Value:
+        return self.code.effect(I32, f'atomicrmw add {counter}, i32 {amount} syncscope("agent") acq_rel, align 4')
 
     def acquire_stores(self) -> None:
         self.code.effect("void", 'fence syncscope("agent") acquire')

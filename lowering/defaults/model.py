@@ -21,7 +21,8 @@ _STORE_BYTES_PER_CLOCK = 48
 _GATHER_CLOCKS = 2000  # to store partial sums and count in, besides their bytes
 _LOAD_CLOCKS = 500  # for each round of loads of them
 _CLUSTER_CLOCKS = 700  # for its workgroups to start and end together
-_STREAMING_COST = 1.045  # of Stream-K's bookkeeping, unless it only cuts a last wave of the largest tiles
+_MISSING_BYTES_PER_CLOCK = 950  # that all copy engines together make up for lines outside their tensors
+_THIN = 64  # rows, up to which a tile only streams the weights
 _EMPTY_TILE_COST = 1.1  # a box outside its tensor is slow to fill, and holds up its whole cluster
 _WIDENED_PER_CLOCK = 32  # values, for each compute unit
 _WIDENED_BESIDE_UNIT = 45  # the same where the matrix unit runs in the background
@@ -111,11 +112,21 @@ def _widening_clocks(instruction: MatrixInstruction, multiplying: float, lines: 
     """For one value of k, where the waves that multiply also widen so many lines. The two overlap only in part."""
     widening = lines / _WIDENED_BESIDE_UNIT
     if warpgroups == 1:
-        return multiplying * (2 if instruction.promote_every else 1.1) + 1.45 * widening
+        return 1.1 * multiplying + 1.45 * widening
     shared = 1.11 if warpgroups == 2 else 1
     if instruction.promote_every:
-        return shared * hypot(1.02 * multiplying, 1.08 * widening)
+        return shared * hypot(1.02 * multiplying, 1.14 * widening)
     return shared * max(0.61 * multiplying + widening, 0.82 * multiplying)
+
+
+def _streaming_cost(job: Job, instruction: MatrixInstruction, parameters: Parameters, waves: float) -> float:
+    """The factor for Stream-K's bookkeeping and its uneven ends, with so many tiles for each compute unit."""
+    crowding = 0.2 * (parameters.number("workgroups_per_cu") > 1)
+    cuts_last_wave = parameters.stream_k == "last_wave" and waves > 1
+    if instruction.reads_shared and parameters.number("mac_m") > _THIN and waves < 2:
+        return 1.02 + crowding
+    is_cheap = not instruction.reads_shared or (cuts_last_wave and sums_held(job, parameters) >= 128)
+    return ((1.03 if cuts_last_wave else 1.1) + crowding) * (1 if is_cheap else 1.045)
 
 
 def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Parameters) -> float:
@@ -128,6 +139,10 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
     )
     tiles = problem.batch * ceil(row_tiles / cluster_m) * cluster_m * ceil(problem.n / mac_n / cluster_n) * cluster_n
     step, steps, units = _step_clocks(problem, instruction, parameters), ceil(problem.k / mac_k), problem.units
+    if instruction.reads_shared and problem.groups == 1 and isinstance(job.products[0].a, Read):
+        missing = (mac_m - problem.m / row_tiles) * mac_k * operand_bytes(job)[0][0]
+        sharing = units if parameters.streams else min(tiles * number("split_k"), units)
+        step = max(step, missing * sharing / _MISSING_BYTES_PER_CLOCK)
     stored_bytes = mac_m * mac_n * sum(write.value.dtype.bits for write in job.writes if write.place.axes) / 8
     sum_bytes = mac_m * mac_n * 4 * len(job.products) * number("workgroup_size_z")
     finishing = _TILE_CLOCKS + stored_bytes / _STORE_BYTES_PER_CLOCK
@@ -162,14 +177,13 @@ def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Paramet
         share = max(ceil(streamed * steps / units), ceil(steps / most_sharers(parameters)) if is_last_wave else 1)
         straddles = bool(steps % share)  # then a workgroup has sums for two tiles
         working, tail = min(ceil(tiles * steps / share), units), finishing + gathering(ceil(steps / share) + straddles)
-        total = (tiles - streamed) / units * (steps * step + finishing) + share * step + tail + straddles * gathering(2)
-        total *= (1.03 if is_last_wave and tiles > units else 1.1) + 0.2 * (number("workgroups_per_cu") > 1)
-        if instruction.reads_shared and not (is_last_wave and tiles > units and sums_held(job, parameters) >= 128):
-            total *= _STREAMING_COST
+        total = (tiles - streamed) / units * (steps * step + finishing) + share * step + tail
+        is_lean = instruction.reads_shared and mac_m > _THIN
+        total += straddles * gathering(2) * (0.65 if is_lean else 1)
+        total *= _streaming_cost(job, instruction, parameters, tiles / units)
         if traffic > _CACHE_BYTES:  # workgroups that read the same operands no longer do so at the same time
-            traffic = max(
-                traffic, streamed * problem.k * (mac_m * a_stored * (problem.m > mac_m) + mac_n * b_stored) / 2
-            )
+            again = streamed * problem.k * (mac_m * a_stored * (problem.m > mac_m) + mac_n * b_stored)
+            traffic = max(traffic, again * (0.42 if is_lean else 0.5))
     if ceil(row_tiles) % cluster_m or ceil(problem.n / mac_n) % cluster_n:
         total *= _EMPTY_TILE_COST if instruction.reads_shared else 1
     total += _CLUSTER_CLOCKS * (instruction.reads_shared and cluster_m * cluster_n > 1)

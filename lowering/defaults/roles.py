@@ -8,7 +8,7 @@ from roller.lowering.job import Job, Read
 from roller.lowering.parameters import Parameters
 from roller.lowering.target import MatrixInstruction, Target
 
-_WIDTHS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 _SPLITS = (2, 3, 4, 5, 6, 8)
 _THIN = 16
 _NARROW = 64  # with no more columns than this, registers allow more warpgroups

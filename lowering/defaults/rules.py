@@ -9,6 +9,7 @@ from roller.lowering.passes.stream_k import splits_k
 from roller.lowering.target import MatrixInstruction, Target
 
 _SPARE_REGISTERS = 24
+_BESIDE_INSTRUCTION = 30  # registers that ptxas wants besides one instruction's sums
 _FOR_PRODUCERS = 16  # what each thread gives up to the waves that copy
 
 
@@ -38,6 +39,9 @@ def objection(job: Job, target: Target, instruction: MatrixInstruction, paramete
     registers = min(target.max_registers, target.registers // threads // number("workgroups_per_cu"))
     if sums + _SPARE_REGISTERS + _FOR_PRODUCERS * instruction.reads_shared > registers:
         return f"each thread would hold {sums} sums in its {registers} registers; choose a smaller tile or more waves"
+    everyone = (threads + target.producer_waves * target.wave_size) * number("workgroups_per_cu")
+    if instruction.reads_shared and instruction.shape[1] // 2 + _BESIDE_INSTRUCTION > target.registers // everyone:
+        return f"{instruction.name} needs more registers than each of {everyone} threads starts with"
     if stage_bytes(job, parameters) * number("stages") * number("workgroups_per_cu") > target.shared_bytes:
         size = f"{number('stages')} stage(s) of {stage_bytes(job, parameters)} bytes"
         return f"{size} do not fit {target.shared_bytes} of shared memory"

@@ -44,7 +44,7 @@ class Emitter:
         machine, code, indices = self.machine, self.code, self.indices
         workgroup, wave, lane = machine.ids()
         indices.restore({"lane": lane, "wave": wave})
-        machine.warm_up(parts[0].kernel)
+        machine.warm_up()
         if any(part.kernel.job.guard != 1 for part in parts):
             machine.follow_predecessor()
         done = code.fresh("done")
@@ -170,8 +170,10 @@ class Emitter:
         machine, code, dtype = self.machine, self.code, node.source.dtype
 
         def merged(a: Value, b: Value) -> Value:
-            if node.op == "add":
+            if node.op == "add" and dtype.is_float:
                 return code.bitcast(code.op("fadd", code.bitcast(a, FLOAT), code.bitcast(b, FLOAT)), I32)
+            if node.op == "add":
+                return code.op("add", a, b)
             return code.call(I32, "llvm.umax.i32", a, b)  # floats that are not negative order as their bits do
 
         values = []
@@ -250,7 +252,7 @@ class Emitter:
         machine.barrier(control.Barrier())
         with code.only_if(indices.holds([(machine.kernel.thread(machine.kernel.threads), 1)])):
             counter = machine.pointer(node.counter)
-            before = machine.count_in(counter)
+            before = machine.count_in(counter, int(not node.only_if_last))
             is_last = code.compare("eq", before, indices.value(node.expected - 1, I32))
             with code.only_if(is_last):
                 code.effect("void", f"store i32 0, {counter}, align 4")
@@ -334,9 +336,12 @@ class Emitter:
         code.branch(code.compare("ult", wave, node.waves), taken, other)
         code.start(taken)
         with code.scope():
-            indices.restore(outside[1] | {"wave": wave})
             self.machine.take_role(node)
-            self.body(node.body)
+            # A workgroup's number that roles shared would be spilled. Their kernels start at the launch's first.
+            indices.restore(outside[1] | {"wave": wave, "workgroup": self.machine.number_afresh("workgroup")})
+            works = code.both(code.compare("eq", wave, 0), self.machine.in_one_lane()) if node.is_lone else TRUE
+            with code.only_if(works):
+                self.body(node.body)
             self.machine.leave()
         code.effect("void", "ret void")  # roles never join again: each has its own number of registers
         code.start(other)
@@ -377,7 +382,7 @@ _RULES: dict[type[Node], Callable[[Emitter, Any], None]] = {
     control.AnySet: Emitter.any_set,
     control.Follow: lambda emitter, _: emitter.machine.follow_predecessor(),
     control.Turn: lambda emitter, node: emitter.machine.turn(node.takes),
-    control.Recount: lambda emitter, _: emitter.indices.assign("lane", emitter.machine.lane_afresh()),
+    control.Recount: lambda emitter, _: emitter.indices.assign("lane", emitter.machine.number_afresh("lane")),
     control.KeepOrder: lambda emitter, _: emitter.machine.keep_order(),
     **dict.fromkeys(control.Token.__subclasses__(), lambda emitter, node: emitter.machine.token(node)),
 }

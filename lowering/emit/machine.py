@@ -46,8 +46,8 @@ class Machine:
         """The numbers of the workgroup, the wave within it and the lane."""
         raise NotImplementedError
 
-    def warm_up(self, kernel: KernelGraph) -> None:
-        """Comes first, before any wait, for the graph that is likeliest to run."""
+    def warm_up(self) -> None:
+        """Comes first, before any wait."""
 
     def enter(self, kernel: KernelGraph) -> None:
         self.kernel, self.places = kernel, places(kernel.shared)[0]
@@ -169,8 +169,8 @@ class Machine:
     def release_stores(self) -> None:
         """What each thread must do before a barrier, for a `count_in` after it to publish the thread's stores."""
 
-    def count_in(self, counter: Value) -> Value:
-        """Adds 1, as a release and an acquire for the whole GPU, and gives the earlier count."""
+    def count_in(self, counter: Value, amount: int) -> Value:
+        """Adds, as a release and an acquire for the whole GPU, and gives the earlier count."""
         raise NotImplementedError
 
     def acquire_stores(self) -> None:
@@ -180,7 +180,11 @@ class Machine:
         """Tells the compiler that all lanes hold the same i32."""
         raise NotImplementedError
 
-    def lane_afresh(self) -> Value:
+    def in_one_lane(self) -> Value:
+        raise NotImplementedError
+
+    def number_afresh(self, of: str) -> Value:
+        """That of the "lane" or the "workgroup", so that no register has to keep it."""
         raise NotImplementedError
 
     def turn(self, takes: bool) -> None:

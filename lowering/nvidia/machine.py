@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from roller.lowering.boxes import Box
 from roller.lowering.control import Acquire, Await, Barrier, Commit, Copy, Multiply, Role, Token, View, find
 from roller.lowering.copies import LaneExchange
-from roller.lowering.emit.bits import Piece, float_of, pack
+from roller.lowering.emit.bits import Piece, pack
 from roller.lowering.emit.builder import FLOAT, I32, I64, TRUE, Value, integer
 from roller.lowering.emit.emitter import LOOP_METADATA
 from roller.lowering.emit.machine import SHARED, Machine, Operands
@@ -58,8 +58,13 @@ class NvidiaMachine(Machine):
         wave = self.uniform(code.op("udiv", thread, 32))
         return code.call(I32, "llvm.nvvm.read.ptx.sreg.ctaid.x"), wave, code.op("urem", thread, 32)
 
-    def lane_afresh(self) -> Value:
-        return self.code.op("and", self.ptx("mov.u32 $0, %laneid;", results=[I32])[0], 31)
+    def number_afresh(self, of: str) -> Value:
+        register, mask = {"lane": ("laneid", 31), "workgroup": ("ctaid.x", 2**31 - 1)}[of]
+        return self.code.op("and", self.ptx(f"mov.u32 $0, %{register};", results=[I32])[0], mask)
+
+    def in_one_lane(self) -> Value:
+        # Under a test of the lane's number, ptxas would put each box copy in a loop over the active lanes.
+        return self.ptx("elect.sync _|$0, -1;", results=["i1"])[0]
 
     def uniform(self, value: Value) -> Value:
         return self._shuffle("idx", value, 0)
@@ -77,10 +82,11 @@ class NvidiaMachine(Machine):
         function = f"llvm.nvvm.shfl.sync.{mode}.i32"
         return self.code.call(I32, function, integer(-1), value, integer(lane), integer(31), pure=False)
 
-    def warm_up(self, kernel: KernelGraph) -> None:
-        boxes = (copy.instruction for copy in find(kernel.body, Copy) if isinstance(copy.instruction, Box))
+    def warm_up(self) -> None:
+        copies = (copy for kernel in self.kernels for copy in find(kernel.body, Copy))
+        boxes = (copy.instruction for copy in copies if isinstance(copy.instruction, Box))
         if maps := dict.fromkeys(box.tensor_map for box in boxes):
-            with self.code.only_if(self.indices.holds([(kernel.thread(self.threads), 1)])):
+            with self.code.only_if(self.indices.holds([(self.kernel.thread(self.threads), 1)])):
                 for tensor_map in maps:
                     self.ptx("prefetch.tensormap [$0];", self.argument(tensor_map, "ptr"))
 
@@ -218,15 +224,18 @@ class NvidiaMachine(Machine):
             a, transposes = [descriptor], [a_across, b_across]
         else:
             a, transposes = pack(code, operands["a"], instruction.types[0].bits), [b_across]
-        totals = [float_of(code, piece) for piece in operands.get("result", ())]
+        kind = FLOAT if multiply.result.dtype.is_float else I32
+        totals = [code.bitcast(code.lane(x.holder, x.bit // 32), kind) for x in operands.get("result", ())]
         first = length + len(totals)
-        flags = "".join(f", {int(flag)}" for flag in transposes) if instruction.types[0].bits == 16 else ""
+        flags = ", 1, 1" * (kind == FLOAT)  # the operands' signs
+        flags += "".join(f", {int(flag)}" for flag in transposes) if instruction.types[0].bits == 16 else ""
         text = (
             f"{instruction.name.replace('wgmma', 'wgmma.mma_async.sync.aligned')} {_braces(0, length)}, "
-            f"{_braces(first, len(a))}, ${first + len(a)}, {int(not multiply.overwrites)}, 1, 1{flags};"
+            f"{_braces(first, len(a))}, ${first + len(a)}, {int(not multiply.overwrites)}{flags};"
         )
-        constraints = ["=f"] * length + [*map(str, range(len(totals))), *(_CONSTRAINTS[x.type] for x in (*a, b))]
-        return list(map(Piece, code.asm([FLOAT] * length, text, ",".join(constraints), *totals, *a, b)))
+        constraints = [f"={_CONSTRAINTS[kind]}"] * length
+        constraints += [*map(str, range(len(totals))), *(_CONSTRAINTS[x.type] for x in (*a, b))]
+        return list(map(Piece, code.asm([kind] * length, text, ",".join(constraints), *totals, *a, b)))
 
     def begin_multiplies(self) -> None:
         self.ptx("wgmma.fence.sync.aligned;")
@@ -258,9 +267,9 @@ class NvidiaMachine(Machine):
         number = self.indices.value(_TURN_BARRIERS + (group if takes else 1 - group), I32)
         self.ptx(f"bar.{'sync' if takes else 'arrive'} $0, {working};", number)
 
-    def count_in(self, counter: Value) -> Value:
+    def count_in(self, counter: Value, amount: int) -> Value:
         # LLVM would drop the ordering of an atomicrmw.
-        return self.ptx("atom.acq_rel.gpu.global.add.u32 $0, [$1], 1;", counter, results=[I32])[0]
+        return self.ptx(f"atom.acq_rel.gpu.global.add.u32 $0, [$1], {amount};", counter, results=[I32])[0]
 
     def token(self, token: Token) -> None:
         code, indices, ring = self.code, self.indices, token.ring

@@ -6,7 +6,7 @@ from roller.lowering.emit.bits import Piece, code_of, pack, pieces_of, word_at
 from roller.lowering.emit.builder import FLOAT, I32, Value, integer
 from roller.lowering.emit.numbers import Numbers
 from roller.lowering.nvidia.tables import PTX_TYPES
-from roller.ops.types import BF8, BF16, E4M3, E8M0, FP4, FP8, FP16, DataType
+from roller.ops.types import BF8, BF16, E4M3, E8M0, FP4, FP8, FP16, INT8, DataType
 
 _HALVES, _BYTES = 0x00010001, 0x01010101
 
@@ -19,6 +19,8 @@ class NvidiaNumbers(Numbers):
         if source is FP4 and result is BF8 and op in ("fold", "convert"):
             shifts = operands[1] if op == "fold" else [Piece(integer(E8M0.bias))] * len(operands[0])
             return list(map(self._looked_up, operands[0], shifts))
+        if result is INT8:
+            return list(map(self._as_integer, *operands))
         widens = (op, scales) in (("mul", [E8M0]), ("mul_by_modest", [E8M0]), ("convert", []))
         if widens and result is BF16 and source in (FP4, FP8, BF8) and len(operands[0]) % 2 == 0:
             pairs = ([run[first : first + 2] for run in operands] for first in range(0, len(operands[0]), 2))
@@ -57,6 +59,31 @@ class NvidiaNumbers(Numbers):
             selector = code.op("lshr", code.op("and", word, 0x77777777), bit // 16 * 16)
             signs = self._permute(code.op("shl", word, 4), word, integer(0x7362 if bit >= 16 else 0x5140))
             code.known[key] = code.op("or", self._permute(low, high, selector), code.op("and", signs, 0x80 * _BYTES))
+        return Piece(code.known[key], bit % 16 * 2)
+
+    def _as_integer(self, piece: Piece, shift: Piece) -> Piece:
+        """An FP4 value times a power of two that makes it an int8.
+
+        A selector whose top bit is set gives its byte's top bit, eight times. Two tables are looked up, the second with
+        the signs flipped. They give 127 + m and 0 for a magnitude m, or 255 and 128 - m for its negative; -0 gives
+        0 and 127. So their sum is 127 more than the byte that is wanted.
+        """
+        code = self.code
+        word, bit = word_at(code, piece)
+        key = ("as integer", word, bit // 16, shift)
+        if key not in code.known:
+            factor = code.op("shl", integer(1), code.op("sub", code_of(code, shift, 32), E8M0.bias + 1))
+
+            def table(*halves: tuple[int, int]) -> list[Value]:
+                return [self._packed("mad.lo.s32", factor, integer(step), integer(start)) for step, start in halves]
+
+            rising = table((0x03020100, 0x7F7F7F7F), (0x0C080604, 0x7F7F7F7F))
+            falling = table((-0x03020100, 0x8080807F), (-0x0C080604, 0x80808080))
+            found = (
+                self._permute(low, high, code.op("lshr", selector, bit // 16 * 16))
+                for (low, high), selector in ((rising, word), (falling, code.op("xor", word, 0x88 * _BYTES)))
+            )
+            code.known[key] = code.op("sub", code.op("add", *found), 127 * _BYTES)
         return Piece(code.known[key], bit % 16 * 2)
 
     def _fp4_pair(self, pair: Sequence[Piece]) -> Value:

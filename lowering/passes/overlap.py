@@ -31,20 +31,26 @@ from roller.ops.expr import Index, highest, var
 
 _SLOW_OPS = ("exp", "tanh", "div", "one_over_one_plus_exp")
 _WORKING_REGISTERS = 40  # for addresses, and for a piece on its way out
+_OPERAND_REGISTERS = 40  # for an operand that is converted on its way to the unit
 
 
 def overlap_epilogue(kernel: KernelGraph) -> KernelGraph:
     consumer = next((role for role in find(kernel.body, Role) if role.name == "consumer"), None)
     multiplies = find(kernel.body, Multiply)
-    # Operands in registers, or partial sums, leave neither room nor idle time.
-    if not consumer or any(isinstance(x.a, Register) or x.overwrites for x in multiplies):
+    in_registers = any(isinstance(x.a, Register) for x in multiplies)
+    if not consumer or any(x.overwrites for x in multiplies):  # partial sums leave neither room nor idle time
         return kernel
     sums = _registers([use for multiply in multiplies for use in multiply.writes])
     room = (consumer.registers or min(even_share(kernel), kernel.target.max_registers)) - sums - _WORKING_REGISTERS
+    room -= _OPERAND_REGISTERS * in_registers
 
     def over_tiles(node: Node) -> Body | None:
         own = [x for x in node.body if isinstance(x, Loop) and is_k_loop(x)] if isinstance(node, Loop) else []
-        return _overlapped(node, own[0], room) if isinstance(node, Loop) and own and own[0].start == 0 else None
+        return (
+            _overlapped(node, own[0], room, in_registers)
+            if isinstance(node, Loop) and own and own[0].start == 0
+            else None
+        )
 
     overlapped = replace(consumer, body=rewrite(consumer.body, over_tiles))
     return replace(kernel, body=tuple(overlapped if node is consumer else node for node in kernel.body))
@@ -54,7 +60,7 @@ def _registers(uses: Sequence[Use]) -> int:
     return sum(register.words(some) for register, some in set(uses))
 
 
-def _overlapped(tiles: Loop, steps: Loop, room: int) -> Body:
+def _overlapped(tiles: Loop, steps: Loop, room: int, is_busy: bool) -> Body:
     position = tiles.body.index(steps)
     before, after = tiles.body[:position], tiles.body[position + 1 :]
     loads = [node for node in after if _is_fetch(node)]
@@ -62,6 +68,9 @@ def _overlapped(tiles: Loop, steps: Loop, room: int) -> Body:
     if find(after, Let) or any(load.reads for load in loads) or loaded > room:
         return (tiles,)
     after = tuple(node for node in after if not _is_fetch(node))
+    if is_busy:  # its steps have no idle time, and its first waits for loads anyway
+        start = max((number for number, node in enumerate(before, 1) if isinstance(node, Let)), default=0)
+        return (replace(tiles, body=(*before[:start], *loads, *before[start:], steps, *after)),)
     splits = _splits(after, loads) if 2 * loaded <= room else []
     now, late, held = next((split for split in splits if _registers(split[2]) <= room), (after, [], []))
     if not (late or loads):

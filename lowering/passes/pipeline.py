@@ -30,6 +30,7 @@ from roller.lowering.control import (
     rewrite,
 )
 from roller.lowering.kernel_graph import KernelGraph
+from roller.lowering.matching import instruction_of
 from roller.lowering.passes.head_start import head_start
 from roller.lowering.passes.pipeline_lockstep import in_lockstep, stage_range
 from roller.lowering.passes.ring import at_step, box_bytes, fills, streamed_bytes
@@ -121,12 +122,12 @@ def _with_roles(kernel: KernelGraph, stages: int, buffers: list[Shared]) -> Kern
 
     producer: Body = (Follow(), *_pruned(kernel.with_k_loop(producing).body, keeps_stores=False))
     if only_boxes:
-        producer = (If(leader, (*_pruned(head_start(kernel, boxes), keeps_stores=False), *producer)),)
+        producer = (*_pruned(head_start(kernel, boxes), keeps_stores=False), *producer)
     consumer = (Follow(), *_pruned(kernel.with_k_loop(consuming).body, keeps_stores=True))
     spare, working = _register_shares(kernel, only_boxes)
     roles = (
         Role("consumer", 0, waves, working, consumer),
-        Role("producer", waves, kernel.producer_waves, spare, producer),
+        Role("producer", waves, kernel.producer_waves, spare, producer, is_lone=only_boxes),
     )
     return replace(kernel, body=(Let(step, 0), *roles))
 
@@ -147,7 +148,7 @@ def _register_shares(kernel: KernelGraph, only_boxes: bool) -> tuple[int, int]:
     producers, target = kernel.producer_waves * kernel.target.wave_size, kernel.target
     threads, even = producers + kernel.threads, even_share(kernel)
     converts = any(copy.views[0].is_shared and copy.writes for copy in find(kernel.body, Copy))
-    promotes = kernel.job.products[0].a.dtype.bits == 8
+    promotes = instruction_of(kernel.job, target).promote_every
     is_tight = even < 168 or (converts and promotes and kernel.sums >= 128)  # beside partial sums and two operands
     spare = 88 if not only_boxes else 24 if is_tight else 40
     working = min((even * threads - spare * producers) // kernel.threads, target.max_registers) // 8 * 8

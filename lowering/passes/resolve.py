@@ -1,5 +1,6 @@
 """Walks the coordinate graph for every address and bound, and finds the digits that each register varies with."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
 
@@ -19,7 +20,7 @@ from roller.lowering.control import (
     rewrite,
 )
 from roller.lowering.coordinates import Walk
-from roller.lowering.fragments import REPLICA, Fragment, count
+from roller.lowering.fragments import REPLICA, Digit, Fragment, count
 from roller.lowering.kernel_graph import KernelGraph
 from roller.ops.expr import Index, evaluate, highest, known_factor, lowest, variables
 
@@ -27,6 +28,7 @@ from roller.ops.expr import Index, evaluate, highest, known_factor, lowest, vari
 def resolve_indices(kernel: KernelGraph) -> KernelGraph:
     walk = cache(kernel.walk)
     known: dict[str, Register] = {}
+    alike: dict[str, set[Digit]] = {}  # the digits of threads that are known to hold the same of a register
     sums = {multiply.result.name for multiply in find(kernel.body, Multiply)}
 
     def define(register: Register, names: set[str]) -> Register:
@@ -43,16 +45,22 @@ def resolve_indices(kernel: KernelGraph) -> KernelGraph:
                 others = {name: x for name, x in kernel.variables.items() if x != node.variable}
                 node = replace(node, value=kernel.coordinates.walk(others)[str(node.variable)])
             case Copy():
-                node = resolve_copy(kernel, node, walk(node.frame))
+                node = resolve_copy(kernel, node, walk(node.frame), alike.get(node.when.name, ()) if node.when else ())
                 if isinstance(node.destination, Register):
                     names = read | variables(node.views[0].offset)
                     node = replace(node, destination=define(node.destination, names))
             case Compute():
                 whole = {digit.name for digit in kernel.fragments[node.result.frame].registers}
                 node = replace(node, result=define(node.result, whole if node.result.name in sums else read))
+                inputs = [alike.get(register.name, set()) for register, _ in node.reads]
+                alike[node.result.name] = set.intersection(*inputs) if inputs else set()
             case Combine():
                 kept = {d.name for d in node.source.digits if d.axis != node.axis or d.weight >= node.block}
                 node = replace(node, result=define(node.result, kept))
+                if node.op != "add" and not node.within_thread:
+                    threads = kernel.fragments[node.result.frame].threads
+                    joined = {d for d in threads if d.axis == node.axis and d.weight < node.block}
+                    alike[node.result.name] = joined | alike.get(node.source.name, set())
             case Multiply():
                 node = node.with_operands(lambda view: _resolved(view, walk(view.frame)), View)
             case Arrive():
@@ -65,11 +73,12 @@ def resolve_indices(kernel: KernelGraph) -> KernelGraph:
     return replace(kernel, body=rewrite(rewrite(kernel.body, resolve), final))
 
 
-def resolve_copy(kernel: KernelGraph, copy: Copy, walk: Walk) -> Copy:
+def resolve_copy(kernel: KernelGraph, copy: Copy, walk: Walk, agreeing: Collection[Digit] = ()) -> Copy:
+    """Threads that differ only in the digits `agreeing` have the same condition for the copy."""
     exact = isinstance(copy.instruction, Box)
     copy = copy.with_operands(lambda view: _resolved(view, walk, exact), View)
     if isinstance(copy.source, Register) and isinstance(copy.destination, View):
-        spare = _spare_threads(kernel, copy, kernel.fragments[copy.frame])
+        spare = _spare_threads(kernel, copy, kernel.fragments[copy.frame], agreeing)
         copy = replace(copy, destination=replace(copy.destination, bounds=copy.destination.bounds + spare))
     return copy
 
@@ -91,16 +100,18 @@ def _coarsened(x: Index, limit: Index) -> Bound:
     return (x // factor, limit // factor) if factor else (x, limit)
 
 
-def _spare_threads(kernel: KernelGraph, store: Copy, fragment: Fragment) -> tuple[Bound, ...]:
+def _spare_threads(
+    kernel: KernelGraph, store: Copy, fragment: Fragment, agreeing: Collection[Digit]
+) -> tuple[Bound, ...]:
     """Keeps threads that hold the same element from all storing it."""
     assert isinstance(store.destination, View)
     values = fragment.thread_values(kernel.thread(count(fragment.threads)))
-    if store.when:  # any lane may be the one that wants to, but of the waves that share k only the first has the sum
-        later = sum(value for digit, value in values if digit.axis == "k" and kernel.job.products)
-        return ((later, 1),) if later != 0 else ()
     try:
         used = variables(kernel.walk_tile()[store.destination.dimension])
     except LookupError:  # addressed by thread, not by coordinate
         used = frozenset(digit.name for digit in fragment.threads)
-    spare = sum(value for digit, value in values if digit.axis == REPLICA or digit.name not in used)
+    repeating = [digit for digit, _ in values if digit.axis == REPLICA or digit.name not in used]
+    if store.when:  # any other thread may be the one that wants to; of waves that share k, only the first has the sum
+        repeating = [x for x in repeating if x in agreeing or (x.axis == "k" and kernel.job.products)]
+    spare = sum(value for digit, value in values if digit in repeating)
     return ((spare, 1),) if spare != 0 else ()

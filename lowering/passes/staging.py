@@ -64,7 +64,9 @@ def match_box(
     if not (engine and strides and isinstance(view.memory, Memory)) or any(name not in AXES for name, _ in view.limits):
         return None
     job = kernel.job
-    sizes = {axis: job.size(axis) for axis in AXES} | {axis: end for axis, end in view.limits if axis == "k"}
+    sizes = {axis: job.size(axis) for axis in AXES} | {
+        axis: end for axis, end in view.limits if axis == "k" or (end == view.memory.rows and not stores)
+    }
     sizes |= {"b": job.groups[1]} if job.groups else {}
     origins = kernel.walk_tile({f"{axis}.local": 0 for axis in "mnk"})
     for axis, period in strides.periods.items():

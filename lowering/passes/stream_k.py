@@ -6,15 +6,19 @@ from dataclasses import replace
 from roller.lowering.control import Arrive, Body, Compute, Copy, If, Let, Loop, Multiply, Node, Register, View, find
 from roller.lowering.job import Job, Memory, Workspace
 from roller.lowering.kernel_graph import OUTPUT, WORKGROUP, KernelGraph
-from roller.lowering.matching import sums_held
+from roller.lowering.matching import instruction_of, sums_held
 from roller.lowering.parameters import Parameters
 from roller.lowering.shared import Shared
+from roller.lowering.target import MatrixInstruction
 from roller.ops.expr import Index, ceil_div, highest, maximum, minimum
 from roller.ops.layout import Layout
 from roller.ops.transforms import Join, Merge, Split
 from roller.ops.types import INT32, DataType
 
 _VECTOR = 4  # sums that a thread stores side by side
+_MANY_SUMS = 64  # for each thread, from which storing them costs more than asking whether that is needed
+_SIGNAL_CLOCKS = 1000
+_STORE_BYTES_PER_CLOCK = 48
 _LOADED_AT_ONCE = 64  # registers for the sums of others
 
 
@@ -32,6 +36,15 @@ def sharers_at_once(job: Job, parameters: Parameters) -> int:
     return max(min(_LOADED_AT_ONCE // sums_held(job, parameters), parameters.split_k or 4, 8), 1)
 
 
+def lead_steps(job: Job, parameters: Parameters, instruction: MatrixInstruction) -> int:
+    """By which a tile's first sharer works longer, so that the others' sums are stored by the time it ends."""
+    values = parameters.number("mac_m") * parameters.number("mac_n") * len(job.products)
+    if sums_held(job, parameters) < _MANY_SUMS:
+        return 0
+    storing = _SIGNAL_CLOCKS + 4 * values / _STORE_BYTES_PER_CLOCK
+    return round(storing * instruction.rate / (values * parameters.number("mac_k")))
+
+
 def share_k(
     kernel: KernelGraph, patches: Index, resident: Index, on_patch: Callable[[Body], Body]
 ) -> tuple[Index, Body]:
@@ -41,29 +54,37 @@ def share_k(
     steps = maximum(loop.stop, 1)
     splits = parameters.number("split_k")
     if splits > 1:
-        share = ceil_div(steps, splits)
-        teams, streamed, steps = patches * splits, patches, share * splits
+        lead = minimum(lead_steps(kernel.job, parameters, instruction_of(kernel.job, kernel.target)), steps // splits)
+        teams, streamed, share = patches * splits, patches, ceil_div(maximum(steps - lead, 1), splits)
     else:
         teams = resident
         modes = {"standard": patches, "last_wave": patches % teams}
         streamed = modes.get(str(parameters.stream_k), minimum(patches, patches % teams + teams))
         least = ceil_div(steps, most_sharers(parameters)) if parameters.stream_k == "last_wave" else 1
         share = maximum(ceil_div(streamed * steps, teams), least)
+
+    # The caps keep these in 32 bits. A wider division is a call, after which ptxas takes no value to be uniform.
+    def start_of_team(team: Index) -> Index:
+        return minimum(team * share, streamed * steps)
+
+    def start_of_patch(patch: Index) -> Index:
+        return minimum(patch, streamed) * steps
+
     team, patch = kernel.declare("team", highest(teams)), kernel.variables["patch"]
     begin, end = (kernel.declare(name, highest(loop.stop) + 1) for name in ("k.begin", "k.end"))
     first, sharers = kernel.declare("first_sharer", highest(teams)), kernel.declare("sharers", highest(teams) + 1)
     if splits > 1:
         streaming: Body = (
             Let(patch, team // splits),
-            Let(begin, minimum(team % splits * share, loop.stop)),
-            Let(end, minimum(begin + share, loop.stop)),
+            Let(begin, minimum(team % splits, 1) * maximum(loop.stop - (splits - team % splits) * share, 0)),
+            Let(end, maximum(loop.stop - (splits - 1 - team % splits) * share, 0)),
             Let(first, patch * splits),
             Let(sharers, splits),
         )
         slots, slot = teams, lambda sharer: sharer
     else:
         # A team has partial sums for two patches at most: its first and its last.
-        slots, slot = teams * 2, lambda sharer: sharer * 2 + minimum(patch - sharer * share // steps, 1)
+        slots, slot = teams * 2, lambda sharer: sharer * 2 + minimum(patch - start_of_team(sharer) // steps, 1)
     position = kernel.body.index(loop)
     work = (*kernel.body[:position], replace(loop, start=begin, stop=end))
     work += _gather(kernel, kernel.body[position + 1 :], streamed, slots, slot)
@@ -73,18 +94,18 @@ def share_k(
     whole_items = (patches - streamed) // teams
     whole_first = parameters.stream_k in ("two_tile_dp_first", "last_wave")
     streaming = (
-        Let(patch, team * share // steps + item - (whole_items if whole_first else 0)),
-        Let(begin, maximum(team * share - patch * steps, 0)),
-        Let(end, minimum((team + 1) * share - patch * steps, loop.stop)),
-        Let(first, patch * steps // share),
-        Let(sharers, ((patch + 1) * steps - 1) // share - first + 1),
+        Let(patch, start_of_team(team) // steps + item - (whole_items if whole_first else 0)),
+        Let(begin, maximum(start_of_team(team) - start_of_patch(patch), 0)),
+        Let(end, minimum(start_of_team(team + 1) - start_of_patch(patch), loop.stop)),
+        Let(first, start_of_patch(patch) // share),
+        Let(sharers, (start_of_patch(patch) + steps - 1) // share - first + 1),
     )
     whole = (
         Let(patch, streamed + (item - (0 if whole_first else shared_items)) * teams + team),
         *(Let(variable, value) for variable, value in ((begin, 0), (end, loop.stop), (first, team), (sharers, 1))),
     )
     choose = If((item, whole_items), whole, streaming) if whole_first else If((item, shared_items), streaming, whole)
-    touched = minimum(ceil_div((team + 1) * share, steps), streamed) - team * share // steps
+    touched = ceil_div(start_of_team(team + 1), steps) - start_of_team(team) // steps
     return teams, (
         Let(shared_items, maximum(touched, 0)),
         Loop(item, 0, shared_items + whole_items, (choose, *on_patch(work))),
@@ -127,8 +148,15 @@ def _gather(kernel: KernelGraph, epilogue: Body, patches: Index, slots: Index, s
     arrivals = _scratch(kernel, "arrivals", INT32, patches * cluster, zeroed=True)
     coordinates.connect(Join((cluster,), rank), ["patch"], ["arrivals.address"])
     arrive = Arrive(is_last, View(arrivals, "arrivals.address"), sharers, Shared.flat("mailbox", INT32, 2))
-    add_up = If((0, is_last), (*zeros, Loop(sharer, first, first + sharers, tuple(additions), at_once)))
-    return Let(is_last, 1), If((1, sharers), (*stores, arrive, add_up)), If((0, is_last), epilogue)
+    hand_in: Body = (*stores, arrive)
+    if sums_held(kernel.job, kernel.parameters) < _MANY_SUMS:
+        add_up = (*zeros, Loop(sharer, first, first + sharers, tuple(additions), at_once))
+    else:  # the first sharer's sums come first, so it can keep them; and if the others are done, not even store them
+        peek = If((first, team), (Let(is_last, 0),), (replace(arrive, only_if_last=True),))
+        hand_in = (peek, If((is_last, 1), hand_in))
+        start = first + 1 - minimum(maximum(team - first, 0), 1)
+        add_up = (If((first, team), tuple(zeros)), Loop(sharer, start, first + sharers, tuple(additions), at_once))
+    return Let(is_last, 1), If((1, sharers), (*hand_in, If((0, is_last), add_up))), If((0, is_last), epilogue)
 
 
 def _scratch(kernel: KernelGraph, name: str, dtype: DataType, values: Index, zeroed: bool) -> Memory:

@@ -40,13 +40,19 @@ def over_lines(job: Job, value: Value, name: str, along: str, block: int = 1) ->
     return replace(holder, writes=()), holder.rewritten(moved).writes[0].value
 
 
-def stored_first(job: Job, value: Value, name: str, layout: Layout, pads_to: int = 1) -> tuple[Job, Read]:
-    """The job that stores an operand as lines x k, with zeros up to a multiple of `pads_to`, and a Read of that."""
+def stored_first(job: Job, value: Value, name: str, layout: Layout, pads_to: int, in_tiles: bool) -> tuple[Job, Read]:
+    """The job that stores an operand as lines x k, with zeros up to a multiple of `pads_to`, and a Read of that.
+
+    With `in_tiles`, the Read goes on to the end of the last tile, through lines that nothing writes.
+    """
     block = block_of(value)
     maker, made = over_lines(job, value, name, "n", block)
     length = maker.size("n")
     padded = length if known_factor(length) % pads_to == 0 else round_up(length, pads_to)
-    memory = Memory.temporary(name, value.dtype, layout, maker.size("m"), padded)
+    axis, number = lines_axis(value), job.parameters.number
+    patch = number(f"mac_{axis}") * number(f"workgroup_cluster_size_{'x' if axis == 'm' else 'y'}")
+    lines = round_up(maker.size("m"), patch) if in_tiles else maker.size("m")
+    memory = Memory.temporary(name, value.dtype, layout, lines, padded)
     batch = B if "b" in dict(maker.sizes) else 0
     maker = replace(
         maker,
@@ -54,5 +60,5 @@ def stored_first(job: Job, value: Value, name: str, layout: Layout, pads_to: int
         writes=(Write(Place(memory, batch, M, N), made),),
         workspaces=(Workspace(memory, maker.size("b")),),
     )
-    ends = (("k", padded * block),) if pads_to > 1 else ()
-    return maker, read(Place(memory, batch, AXES[lines_axis(value)], K // block, ends))
+    ends = (("k", padded * block),) * (pads_to > 1) + ((axis, lines),) * in_tiles
+    return maker, read(Place(memory, batch, AXES[axis], K // block, ends))

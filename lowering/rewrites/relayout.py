@@ -32,7 +32,8 @@ def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
     in_registers = getattr(job.products[0], "b" if columns == "a" else "a")
     reorders = in_registers.dtype.bits == 8 and job.parameters.number("mac_k") % 128 == 0 and not everything
     layout = matching_layout(in_registers, instruction_of(job, target)) if reorders else (Layout(), 1)
-    makers, job = _rewritten(job, dict.fromkeys(computed, layout), 0)
+    # The copy engine is slow to make up lines that lie outside their tensor.
+    makers, job = _rewritten(job, dict.fromkeys(computed, layout), 0, in_tiles=not job.groups)
     unfetched = _unfetched(job, target)
     operands = [
         x
@@ -59,11 +60,13 @@ def converted_first(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
     return _rewritten(job, {x: (Layout(), 1) for x in operands if not isinstance(x, Read)}, 0)
 
 
-def _rewritten(job: Job, layouts: Mapping[Any, tuple[Layout, int]], first: int) -> tuple[tuple[Job, ...], Job]:
+def _rewritten(
+    job: Job, layouts: Mapping[Any, tuple[Layout, int]], first: int, in_tiles: bool = False
+) -> tuple[tuple[Job, ...], Job]:
     """`layouts` gives each operand's new layout, and the multiple that k is padded to."""
     makers, reads = [], {}
     for number, (value, layout) in enumerate(layouts.items(), first):
-        maker, reads[value] = stored_first(job, value, f"{job.name}_operand{number}", *layout)
+        maker, reads[value] = stored_first(job, value, f"{job.name}_operand{number}", *layout, in_tiles)
         makers.append(maker)
     return tuple(makers), with_operands(job, reads)
 

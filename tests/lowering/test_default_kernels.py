@@ -8,6 +8,8 @@ import pytest
 
 import roller
 from roller.lowering.kernel_graph import KernelGraph
+from roller.lowering.parameters import Parameters
+from roller.lowering.variant import TensorMap
 from roller.lowering.verify import verify_launch
 from tests.lowering.gemms import as_prepared, gemm
 
@@ -30,7 +32,7 @@ def test_products_that_share_a_launch_agree_on_its_workgroup_and_cluster():
     cmd = gemm("mxfp4", out="bf16", of_b=as_prepared("sm_90a", "mxfp4"))
     for _ in range(25):
         sizes = (int(2 ** rng.uniform(6.1, 13)), 64 * rng.randint(2, 300), 64 * rng.randint(2, 300))
-        program = roller.compile(cmd, "sm_90a", sizes=sizes, rewrite_operands=True)
+        program = roller.Program(cmd, "sm_90a", Parameters(rewrite_operands=True), sizes)
         (jobs,) = program.specialise(program.described_call).stages[-1]
         graphs = [KernelGraph(job, program.target, threads=job.parameters.threads) for job in jobs]
         assert len(graphs) > 1
@@ -41,3 +43,19 @@ def test_products_that_share_a_launch_agree_on_its_workgroup_and_cluster():
 def test_workgroups_that_share_a_tile_order_their_sums_across_the_gpu(sharing):
     assembly = roller.compile(gemm(), "sm_90a", sizes=(256, 256, 4096), **sharing).assembly
     assert set(re.findall(r"\batom\.\S+", assembly)) == {"atom.acq_rel.gpu.global.add.u32"}
+
+
+@pytest.mark.parametrize("mode", ["two_tile", "last_wave"])
+def test_stream_k_divides_in_32_bits_and_so_spills_nothing(mode):
+    cmd = gemm("mxfp4", out="bf16", of_b=as_prepared("sm_90a", "mxfp4"))
+    program = roller.compile(cmd, "sm_90a", sizes=(1500, 4096, 14336), mac_m=256, mac_n=128, stream_k=mode)
+    assert not re.findall(r"\b(?:div|rem)\.[su]64", program.assembly)
+    assert program.stats["spill_bytes"] == 0
+
+
+@pytest.mark.parametrize("kinds", [("mxfp4", "mxfp4"), ("mxfp8", "mxfp4")], ids=str)
+def test_converted_rows_fill_their_last_tile(kinds):
+    program = roller.compile(gemm(*kinds), "sm_90a", sizes=(129, 512, 1024), mac_m=128, rewrite_operands=True)
+    arguments = program.variant.schedule(program.described_call).launches[-1].arguments
+    maps = [x for x in arguments if isinstance(x, TensorMap) and x.tensor.endswith("operand0")]
+    assert {x.extents[1] for x in maps} == {256}

@@ -8,7 +8,7 @@ import roller
 from roller.ops.types import E8M0, FP4, data_type
 from roller.testing import check
 from tests.graph import graphs
-from tests.lowering.gemms import as_prepared, gemm
+from tests.lowering.gemms import as_prepared, check_every_way, gemm
 
 pytestmark = pytest.mark.targets("gfx950", "sm_90a")
 LINES, BLOCKS = 80, 8
@@ -44,7 +44,7 @@ def every_fp4_value(seed=0):
 @pytest.mark.parametrize(("side", "prepared"), [("A", False), ("B", False), ("B", True)])
 def test_scales_that_spread_over_many_orders(target, side, prepared):
     values = every_fp4_value()
-    for spread in (0, 14, 15, 26, 27, 28, 29, 100):
+    for spread in (0, 3, 4, 14, 15, 26, 27, 28, 29, 100):
         codes = np.full((LINES, BLOCKS), 140)
         codes[-1] -= np.linspace(0, spread, BLOCKS).round().astype(int)
         expected = values * np.exp2(codes - 127.0).repeat(32, 1)
@@ -72,12 +72,20 @@ def test_few_rows_meet_weights_whose_scales_lie_on_both_sides_of_two(target, kin
         np.testing.assert_array_equal(d.T, (values * np.exp2(codes - 127.0).repeat(32, 1))[:, first : first + 64])
 
 
-@pytest.mark.parametrize("spread", [0, 40])
-def test_both_operands_converted_beforehand(target, spread):
-    values, codes = every_fp4_value(), np.full((LINES, BLOCKS), 130)
-    codes[:, ::2] -= spread
-    inputs = {"B": typed(values.T, "fp4"), "scaleB": scales(codes.T)}
-    check(gemm("mxfp4"), target, sizes=(70, LINES, BLOCKS * 32), inputs=inputs, rewrite_operands="all")
+def test_both_operands_converted_beforehand(target):
+    check_every_way(gemm("mxfp4"), target, (70, LINES, BLOCKS * 32), rewrite_operands="all")
+
+
+@pytest.mark.targets("sm_90a")
+@pytest.mark.parametrize("k", [16384, 232992, 233024])
+def test_sums_of_integers_are_exact_and_never_overflow(target, k):
+    a, b = np.full((LINES, k), 6.0), np.full((k, LINES), -6.0)
+    a[:, 0], b[0] = 0.5, 0.5
+    codes = np.full((LINES, k // 32), 127)
+    codes[:, 0] -= 3
+    d = roller.matmul(typed(a, "fp4"), typed(b, "fp4"), scales(codes), scales(codes).T, target=target, **FOLDS)
+    exact = (0.25 - 31 * 36) / 64 - 36 * (k - 32)
+    np.testing.assert_allclose(d, np.float32(exact), rtol=0 if k < 233017 else 2**-16)
 
 
 @pytest.mark.parametrize("kind", ["mxfp4", "mxfp8"])

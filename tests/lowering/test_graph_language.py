@@ -13,7 +13,7 @@ from roller.ops.types import data_type
 from roller.testing import assert_close, assert_fused, check, make_inputs
 from roller.testing.layouts import random_layout
 from tests.graph import graphs
-from tests.lowering.gemms import gemm, operand
+from tests.lowering.gemms import check_every_way, gemm, operand
 
 pytestmark = pytest.mark.targets("gfx950", "sm_90a")
 SMALL = (37, 40, 64)
@@ -276,12 +276,8 @@ def test_groups_are_folded_or_fall_back_from_call_to_call(target):
     store(
         cmd, cmd.add(T_Mul(a, operand(cmd, "B", "mxfp4", "N", batch=True), groups=cmd.add(Tensor("offsets", "int32"))))
     )
-    program, sizes = roller.compile(cmd, target, rewrite_operands=True), {"M": 201, "N": 80, "K": 96, "groups": 3}
-    too_wide = make_inputs(cmd, sizes)["scaleB"]
-    too_wide.view(np.uint8)[-1, 0, -1] += 30
-    for inputs in ({}, {"scaleB": too_wide}, {}):
-        check(program, sizes=sizes, inputs=inputs)
-    assert len(program.variants[0].main.graphs) == 2
+    program = check_every_way(cmd, target, {"M": 201, "N": 80, "K": 96, "groups": 3}, rewrite_operands=True)
+    assert len(program.variants[0].main.graphs) == (3 if target == "sm_90a" else 2)
 
 
 def test_groups_may_end_within_a_block_of_scales_or_a_byte(target):

@@ -11,7 +11,7 @@ from roller.ops.types import data_type
 from roller.testing import check
 from roller.testing.layouts import random_layout
 from tests.graph import graphs
-from tests.lowering.gemms import as_prepared, gemm
+from tests.lowering.gemms import as_prepared, check_every_way, gemm
 
 pytestmark = pytest.mark.targets("gfx950", "sm_90a")
 FOLDED_OR_NOT = (True, None)  # by default, Hopper widens MXFP4 products this small
@@ -47,21 +47,23 @@ def test_pairs_of_types(target, a, b):
 @pytest.mark.parametrize("kind", ["bf16", "mxfp4"])
 @pytest.mark.parametrize(("orders", "out_order"), [("TT", "T"), ("NN", "N"), ("NT", "T")])
 def test_orders(target, kind, orders, out_order):
-    check(gemm(kind, orders=orders, out="bf16", out_order=out_order), target, sizes=(136, 200, 160))
+    check_every_way(
+        gemm(kind, orders=orders, out="bf16", out_order=out_order), target, (136, 200, 160), rewrite_operands=True
+    )
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (3, 5, 7), (0, 4, 32), (4, 0, 32), (5, 6, 0), (65, 67, 33)])
 @pytest.mark.parametrize("kind", ["fp16", "mxfp4"])
 def test_tiny_odd_and_empty_sizes(target, kind, sizes):
     for rewrites in FOLDED_OR_NOT:
-        check(gemm(kind), target, sizes=sizes, rewrite_operands=rewrites)
+        check_every_way(gemm(kind), target, sizes, rewrite_operands=rewrites)
 
 
 @pytest.mark.parametrize(("a", "b"), [("bf16", "mxfp4"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp8")])
 @pytest.mark.parametrize("sizes", [(7, 200, 512), (300, 264, 448)])
 def test_prepared_weights(target, a, b, sizes):
     for rewrites in FOLDED_OR_NOT:
-        check(gemm(a, b, out="bf16", of_b=as_prepared(target, b)), target, sizes=sizes, rewrite_operands=rewrites)
+        check_every_way(gemm(a, b, out="bf16", of_b=as_prepared(target, b)), target, sizes, rewrite_operands=rewrites)
 
 
 def test_prepare_gives_what_matmul_takes(target):
@@ -82,9 +84,8 @@ def test_other_blocks_and_scales(target, block, scale_type):
 def test_alpha_beta_and_a_batch(target):
     check(graphs.gemm(out="bf16"), target, sizes=(130, 264, 72))
     for rewrites in FOLDED_OR_NOT:
-        check(
-            gemm("mxfp4", batch=True), target, sizes={"M": 70, "N": 72, "K": 160, "batch": 3}, rewrite_operands=rewrites
-        )
+        sizes = {"M": 70, "N": 72, "K": 160, "batch": 3}
+        check_every_way(gemm("mxfp4", batch=True), target, sizes, rewrite_operands=rewrites)
 
 
 @pytest.mark.parametrize("seed", range(12))

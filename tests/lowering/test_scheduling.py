@@ -7,7 +7,7 @@ import pytest
 import roller
 from roller.testing import check
 from tests.graph import graphs
-from tests.lowering.gemms import gemm
+from tests.lowering.gemms import as_prepared, check_every_way, gemm
 
 pytestmark = pytest.mark.targets("gfx950", "sm_90a")
 SMALL = {"mac_m": 64, "mac_n": 64}
@@ -28,7 +28,18 @@ def test_stream_k(target, mode, workgroups, order):
 @pytest.mark.parametrize("kind", ["fp16", "mxfp4", "fp8"])
 @pytest.mark.parametrize("splits", [3, 8])
 def test_split_k(target, kind, splits):
-    check(gemm(kind, out="bf16"), target, sizes=(70, 130, 640), split_k=splits, **emulation(target, "shuffled"))
+    check_every_way(gemm(kind, out="bf16"), target, (70, 130, 640), split_k=splits, **emulation(target, "shuffled"))
+
+
+@pytest.mark.parametrize("sharing", [{"split_k": 2}, {"split_k": 5}, {"stream_k": "standard", "num_wgs": 7}], ids=str)
+def test_large_tiles_give_the_same_bits_whichever_sharer_ends_last(target, sharing):
+    waves = {"workgroup_size_x": 128, "workgroup_size_y": 2} if target.startswith("gfx") else {}
+    found = set()
+    for order in ("serial", "shuffled"):
+        program = roller.compile(gemm(), target, mac_m=128, mac_n=128, **waves, **sharing, **emulation(target, order))
+        found.add(check(program, sizes=(130, 250, 1100)).outputs["D"].tobytes())
+        check(program, sizes=(130, 250, 70))  # fewer steps than sharers, on the counters that were left
+    assert len(found) == 1
 
 
 @pytest.mark.parametrize("workgroups", [1, 3, 7, 200])
@@ -41,13 +52,13 @@ def test_one_tile_and_a_long_k(target, workgroups):
 @pytest.mark.parametrize("stages", [1, 2, 3])
 @pytest.mark.parametrize(("a", "b"), [("bf16", "bf16"), ("bf16", "mxfp4"), ("mxfp4", "mxfp4")])
 def test_persistent_workgroups_reuse_the_ring(target, stages, a, b):
-    check(gemm(a, b, out="bf16"), target, sizes=(200, 264, 640), persistent=True, num_wgs=2, stages=stages)
+    check_every_way(gemm(a, b, out="bf16"), target, (200, 264, 640), persistent=True, num_wgs=2, stages=stages)
 
 
 @pytest.mark.parametrize(("a", "b"), [("bf16", "bf16"), ("bf16", "mxfp4"), ("mxfp4", "mxfp4")])
 @pytest.mark.parametrize("splits", [1, 2])
 def test_waves_share_a_tiles_k(target, a, b, splits):
-    check(gemm(a, b), target, sizes=(70, 72, 800), workgroup_size_z=2, mac_k=256, split_k=splits, **SMALL)
+    check_every_way(gemm(a, b), target, (70, 72, 800), workgroup_size_z=2, mac_k=256, split_k=splits, **SMALL)
 
 
 @pytest.mark.parametrize(("rows", "out"), [(8, "bf16"), (64, "fp32")])
@@ -62,7 +73,7 @@ def test_four_groups_of_waves_share_a_tiles_k(target, rows, out):
     "more", [{"num_wgs": 2, "stages": 3}, {"split_k": 5}, {"stream_k": "standard", "num_wgs": 5}], ids=str
 )
 def test_warpgroups_that_take_turns_at_the_8_bit_unit(target, k, more):
-    check(gemm("mxfp4", out="bf16"), target, sizes=(200, 264, k), mac_m=128, mac_n=128, **more)
+    check_every_way(gemm("mxfp4", out="bf16"), target, (200, 264, k), mac_m=128, mac_n=128, **more)
 
 
 @pytest.mark.gpu
@@ -89,7 +100,7 @@ def test_clusters_of_large_tiles(target, a, b, more):
     swapped = b.startswith("mx")
     tile = {"mac_m": 256, "mac_n": 128, "workgroup_cluster_size_y": 2}
     tile = tile if swapped else {"mac_m": 128, "mac_n": 256, "workgroup_cluster_size_x": 2}
-    check(gemm(a, b, out="bf16"), target, sizes=(777, 840, 1024), **tile, **more)
+    check_every_way(gemm(a, b, out="bf16"), target, (777, 840, 1024), **tile, **more)
 
 
 def test_a_row_does_not_depend_on_its_batch(target):
@@ -107,12 +118,13 @@ def test_a_row_does_not_depend_on_its_batch(target):
 
 @pytest.mark.targets("sm_90a")
 @pytest.mark.parametrize(("a", "b"), [("bf16", "bf16"), ("bf16", "mxfp4"), ("mxfp8", "mxfp8"), ("fp16", "fp8")])
-def test_few_rows(target, a, b):
-    check(gemm(a, b, out="bf16"), target, sizes=(13, 200, 1184))
+@pytest.mark.parametrize("rows", [13, 37])
+def test_few_rows(target, a, b, rows):
+    check(gemm(a, b, out="bf16"), target, sizes=(rows, 200, 1184))
 
 
 def test_thin_tiles_of_folded_operands(target):
-    check(gemm("mxfp4"), target, sizes=(70, 72, 4160), mac_m=64)
+    check_every_way(gemm("mxfp4"), target, (70, 72, 4160), mac_m=64)
 
 
 @pytest.mark.targets("sm_90a")
@@ -130,3 +142,9 @@ def test_thin_tiles_of_folded_operands(target):
 )
 def test_the_tiles_of_large_products_at_ragged_edges(target, b, columns, tile):
     check(gemm("bf16", b, out="bf16"), target, sizes=(301, columns, 416), **tile)
+
+
+@pytest.mark.targets("sm_90a")
+@pytest.mark.parametrize("sizes", [(200, 1000, 2080), (333, 4104, 4096), (1500, 3080, 1056), (3100, 2056, 544)])
+def test_the_default_tiles_of_folded_products(target, sizes):
+    check_every_way(gemm("mxfp4", out="bf16", of_b=as_prepared(target, "mxfp4")), target, sizes, rewrite_operands=True)
