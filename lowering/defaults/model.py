@@ -8,7 +8,7 @@ from math import ceil, hypot
 from roller.lowering.job import Job, Read, Value, reads_of
 from roller.lowering.matching import sides, sums_held
 from roller.lowering.parameters import Parameters, is_direct
-from roller.lowering.passes.stream_k import most_sharers, sharers_at_once
+from roller.lowering.passes.stream_k import STORE_BYTES_PER_CLOCK, most_sharers, sharers_at_once
 from roller.lowering.rewrites.operands import block_of
 from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.expr import Index, round_up
@@ -17,7 +17,6 @@ _CACHE_BYTES_PER_CLOCK = 40  # from L2, for each compute unit while all are busy
 _MEMORY_BYTES_PER_CLOCK = 24  # that one compute unit can draw
 _CACHE_BYTES = 24 << 20  # that stay in L2 beside the results
 _TILE_CLOCKS = 600  # to start and finish a tile, besides its stores
-_STORE_BYTES_PER_CLOCK = 48
 _GATHER_CLOCKS = 2000  # to store partial sums and count in, besides their bytes
 _LOAD_CLOCKS = 500  # for each round of loads of them
 _CLUSTER_CLOCKS = 700  # for its workgroups to start and end together
@@ -76,14 +75,14 @@ class Problem:
         return cls(job, target, units, batch, max(value(job.groups[1]), 1) if job.groups else 1, m, n, k)
 
 
-def _step_clocks(problem: Problem, instruction: MatrixInstruction, parameters: Parameters) -> float:
+def _step_clocks(job: Job, target: Target, instruction: MatrixInstruction, parameters: Parameters) -> float:
     """For one tile along k, of the compute unit that runs it."""
-    job, number = problem.job, parameters.number
+    number = parameters.number
     mac_m, mac_n, mac_k = (number(f"mac_{axis}") for axis in "mnk")
     columns = ("a" if parameters.swap_operands else "b") if instruction.reads_shared else ""
     converted_first = "ab" if parameters.rewrite_operands == "all" else columns
     a_bytes, b_bytes = (own[side in converted_first] for side, own in zip("ab", operand_bytes(job), strict=True))
-    waves = parameters.threads // problem.target.wave_size
+    waves = parameters.threads // target.wave_size
     resident = waves * number("workgroups_per_cu")
     multiplying = mac_m * mac_n * len(job.products) / instruction.rate
     sizes = {side: size for side, size in (("a", mac_m), ("b", mac_n)) if side not in converted_first}
@@ -119,73 +118,74 @@ def _widening_clocks(instruction: MatrixInstruction, multiplying: float, lines: 
     return shared * max(0.61 * multiplying + widening, 0.82 * multiplying)
 
 
-def _streaming_cost(job: Job, instruction: MatrixInstruction, parameters: Parameters, waves: float) -> float:
-    """The factor for Stream-K's bookkeeping and its uneven ends, with so many tiles for each compute unit."""
-    crowding = 0.2 * (parameters.number("workgroups_per_cu") > 1)
-    cuts_last_wave = parameters.stream_k == "last_wave" and waves > 1
-    if instruction.reads_shared and parameters.number("mac_m") > _THIN and waves < 2:
-        return 1.02 + crowding
-    is_cheap = not instruction.reads_shared or (cuts_last_wave and sums_held(job, parameters) >= 128)
-    return ((1.03 if cuts_last_wave else 1.1) + crowding) * (1 if is_cheap else 1.045)
+class Candidate:
+    """A job with its parameters. What holds for all sizes is worked out once, since each new size rates them all."""
 
+    def __init__(self, job: Job, target: Target, instruction: MatrixInstruction, parameters: Parameters) -> None:
+        number = parameters.number
+        self.parameters, self.has_roles = parameters, instruction.reads_shared
+        self.tile = mac_m, mac_n, mac_k = number("mac_m"), number("mac_n"), number("mac_k")
+        self.cluster = number("workgroup_cluster_size_x"), number("workgroup_cluster_size_y")
+        self.splits, self.is_crowded = number("split_k"), number("workgroups_per_cu") > 1
+        self.step = _step_clocks(job, target, instruction, parameters)
+        (self.a_bytes, _), (self.b_bytes, _) = operand_bytes(job)
+        # Rows that an earlier kernel converts go on to the end of their tile.
+        lacks_rows = self.has_roles and not job.groups and isinstance(job.products[0].a, Read)
+        self.missing_row_clocks = lacks_rows * mac_k * self.a_bytes / _MISSING_BYTES_PER_CLOCK
+        self.sums, self.sharers_at_once = sums_held(job, parameters), sharers_at_once(job, parameters)
+        self.sum_clocks = mac_m * mac_n * 4 * len(job.products) * number("workgroup_size_z") / STORE_BYTES_PER_CLOCK
+        stored_bytes = mac_m * mac_n * sum(write.value.dtype.bits for write in job.writes if write.place.axes) / 8
+        self.finishing = _TILE_CLOCKS + stored_bytes / STORE_BYTES_PER_CLOCK
+        self.finishing += (200 + self.sum_clocks) * (number("workgroup_size_z") > 1)
+        if self.has_roles:  # its pipeline runs dry between tiles
+            self.finishing += _TILE_CLOCKS * (3 if job.groups else 1)
 
-def clocks(problem: Problem, instruction: MatrixInstruction, parameters: Parameters) -> float:
-    job, number = problem.job, parameters.number
-    mac_m, mac_n, mac_k = (number(f"mac_{axis}") for axis in "mnk")
-    cluster_m, cluster_n = number("workgroup_cluster_size_x"), number("workgroup_cluster_size_y")
-    filled_groups = min(problem.groups, problem.m)
-    row_tiles = (
-        ceil(problem.m / mac_m) if problem.groups == 1 else max(problem.m / mac_m + filled_groups / 2, filled_groups)
-    )
-    tiles = problem.batch * ceil(row_tiles / cluster_m) * cluster_m * ceil(problem.n / mac_n / cluster_n) * cluster_n
-    step, steps, units = _step_clocks(problem, instruction, parameters), ceil(problem.k / mac_k), problem.units
-    if instruction.reads_shared and problem.groups == 1 and isinstance(job.products[0].a, Read):
-        missing = (mac_m - problem.m / row_tiles) * mac_k * operand_bytes(job)[0][0]
-        sharing = units if parameters.streams else min(tiles * number("split_k"), units)
-        step = max(step, missing * sharing / _MISSING_BYTES_PER_CLOCK)
-    stored_bytes = mac_m * mac_n * sum(write.value.dtype.bits for write in job.writes if write.place.axes) / 8
-    sum_bytes = mac_m * mac_n * 4 * len(job.products) * number("workgroup_size_z")
-    finishing = _TILE_CLOCKS + stored_bytes / _STORE_BYTES_PER_CLOCK
-    finishing += (200 + sum_bytes / _STORE_BYTES_PER_CLOCK) * (number("workgroup_size_z") > 1)
-    if instruction.reads_shared:  # its pipeline runs dry between tiles
-        finishing += _TILE_CLOCKS * (3 if job.groups else 1)
-    (a_stored, _), (b_stored, _) = operand_bytes(job)
-    traffic = problem.batch * problem.k * (problem.m * a_stored + filled_groups * problem.n * b_stored)
-
-    def gathering(sharers: float) -> float:
+    def _gathering(self, sharers: float) -> float:
         if sharers <= 1:
             return 0
-        loading = _LOAD_CLOCKS * ceil(sharers / sharers_at_once(job, parameters))
-        return _GATHER_CLOCKS + loading + (sharers + 1) * sum_bytes / _STORE_BYTES_PER_CLOCK
+        return _GATHER_CLOCKS + _LOAD_CLOCKS * ceil(sharers / self.sharers_at_once) + (sharers + 1) * self.sum_clocks
 
-    if not parameters.streams:
-        splits = number("split_k")
-        working, tail = min(tiles * splits, units), finishing + gathering(splits)
-        rounds = ceil(tiles * splits / units)
-        # Workgroups that share a compute unit cover one another's pauses, and pair up even when there are few.
-        pairs = instruction.reads_shared and number("workgroups_per_cu") > 1
-        total = max(rounds, 2 * pairs) * ceil(steps / splits) * step + tail * (1 + (rounds - 1) * (0.3 if pairs else 1))
-    else:
-        is_last_wave = parameters.stream_k == "last_wave"
-        streamed = (
-            tiles % units
-            if is_last_wave
-            else tiles
-            if parameters.stream_k == "standard"
-            else min(tiles, tiles % units + units)
-        )
-        share = max(ceil(streamed * steps / units), ceil(steps / most_sharers(parameters)) if is_last_wave else 1)
-        straddles = bool(steps % share)  # then a workgroup has sums for two tiles
-        working, tail = min(ceil(tiles * steps / share), units), finishing + gathering(ceil(steps / share) + straddles)
-        total = (tiles - streamed) / units * (steps * step + finishing) + share * step + tail
-        is_lean = instruction.reads_shared and mac_m > _THIN
-        total += straddles * gathering(2) * (0.65 if is_lean else 1)
-        total *= _streaming_cost(job, instruction, parameters, tiles / units)
-        if traffic > _CACHE_BYTES:  # workgroups that read the same operands no longer do so at the same time
-            again = streamed * problem.k * (mac_m * a_stored * (problem.m > mac_m) + mac_n * b_stored)
-            traffic = max(traffic, again * (0.42 if is_lean else 0.5))
-    if ceil(row_tiles) % cluster_m or ceil(problem.n / mac_n) % cluster_n:
-        total *= _EMPTY_TILE_COST if instruction.reads_shared else 1
-    total += _CLUSTER_CLOCKS * (instruction.reads_shared and cluster_m * cluster_n > 1)
-    reading = traffic / min(problem.target.bytes_per_clock, working * _MEMORY_BYTES_PER_CLOCK)
-    return max(total, reading + tail) + (0.07 if instruction.reads_shared else 0.05) * min(total, reading)
+    def _streaming_cost(self, waves: float) -> float:
+        """The factor for Stream-K's bookkeeping and its uneven ends, with so many tiles for each compute unit."""
+        cuts_last_wave = self.parameters.stream_k == "last_wave" and waves > 1
+        if self.has_roles and self.tile[0] > _THIN and waves < 2:
+            return 1.02 + 0.2 * self.is_crowded
+        is_cheap = not self.has_roles or (cuts_last_wave and self.sums >= 128)
+        return ((1.03 if cuts_last_wave else 1.1) + 0.2 * self.is_crowded) * (1 if is_cheap else 1.045)
+
+    def clocks(self, problem: Problem) -> float:
+        (mac_m, mac_n, mac_k), (cluster_m, cluster_n) = self.tile, self.cluster
+        mode, splits, finishing, units = self.parameters.stream_k, self.splits, self.finishing, problem.units
+        groups, streams = min(problem.groups, problem.m), self.parameters.streams
+        row_tiles = ceil(problem.m / mac_m) if problem.groups == 1 else max(problem.m / mac_m + groups / 2, groups)
+        col_tiles, steps = ceil(problem.n / mac_n), ceil(problem.k / mac_k)
+        tiles = problem.batch * ceil(row_tiles / cluster_m) * cluster_m * ceil(col_tiles / cluster_n) * cluster_n
+        working = units if streams else min(tiles * splits, units)
+        step = max(self.step, (mac_m - problem.m / row_tiles) * working * self.missing_row_clocks)
+        traffic = problem.batch * problem.k * (problem.m * self.a_bytes + groups * problem.n * self.b_bytes)
+        if not streams:
+            tail, rounds = finishing + self._gathering(splits), ceil(tiles * splits / units)
+            # Workgroups that share a compute unit cover one another's pauses, and pair up even when there are few.
+            pairs = self.has_roles and self.is_crowded
+            total = max(rounds, 2 * pairs) * ceil(steps / splits) * step
+            total += tail * (1 + (rounds - 1) * (0.3 if pairs else 1))
+        else:
+            modes = {"standard": tiles, "last_wave": tiles % units}
+            streamed = modes.get(str(mode), min(tiles, tiles % units + units))
+            least = ceil(steps / most_sharers(self.parameters)) if mode == "last_wave" else 1
+            share = max(ceil(streamed * steps / units), least)
+            straddles = bool(steps % share)  # then a workgroup has sums for two tiles
+            working = min(ceil(tiles * steps / share), units)
+            tail = finishing + self._gathering(ceil(steps / share) + straddles)
+            total = (tiles - streamed) / units * (steps * step + finishing) + share * step + tail
+            is_lean = self.has_roles and mac_m > _THIN
+            total += straddles * self._gathering(2) * (0.65 if is_lean else 1)
+            total *= self._streaming_cost(tiles / units)
+            if traffic > _CACHE_BYTES:  # workgroups that read the same operands no longer do so at the same time
+                again = streamed * problem.k * (mac_m * self.a_bytes * (problem.m > mac_m) + mac_n * self.b_bytes)
+                traffic = max(traffic, again * (0.42 if is_lean else 0.5))
+        if self.has_roles and cluster_m * cluster_n > 1:
+            total *= _EMPTY_TILE_COST if ceil(row_tiles) % cluster_m or col_tiles % cluster_n else 1
+            total += _CLUSTER_CLOCKS
+        reading = traffic / min(problem.target.bytes_per_clock, working * _MEMORY_BYTES_PER_CLOCK)
+        return max(total, reading + tail) + (0.07 if self.has_roles else 0.05) * min(total, reading)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from roller.lowering.defaults.lockstep import lockstep_candidates
-from roller.lowering.defaults.model import Problem, clocks
+from roller.lowering.defaults.model import Candidate, Problem
 from roller.lowering.defaults.roles import role_candidates
 from roller.lowering.defaults.rules import objection
 from roller.lowering.job import Job
@@ -28,12 +28,12 @@ def product_clocks(job: Job, target: Target, symbols: Symbols) -> float:
 
 @lru_cache(4096)
 def _fastest(problem: Problem) -> tuple[float, Parameters]:
-    rated = ((clocks(problem, *candidate), candidate[1]) for candidate in candidates(problem.job, problem.target))
+    rated = ((each.clocks(problem), each.parameters) for each in candidates(problem.job, problem.target))
     return min(rated, key=lambda pair: pair[0])
 
 
 @lru_cache(1024)
-def candidates(job: Job, target: Target) -> list[tuple[MatrixInstruction, Parameters]]:
+def candidates(job: Job, target: Target) -> list[Candidate]:
     found: dict[Parameters, MatrixInstruction] = {}
     objections = []
     for instruction, given in _instructions(job, target):
@@ -46,7 +46,7 @@ def candidates(job: Job, target: Target) -> list[tuple[MatrixInstruction, Parame
     if not found:
         why = max(objections, key=objections.count, default="no matrix instruction and tile fit them")
         raise RollerError(f"{job.parameters} cannot work on {target.name}: {why}")
-    return [(instruction, parameters) for parameters, instruction in found.items()]
+    return [Candidate(job, target, instruction, parameters) for parameters, instruction in found.items()]
 
 
 def _instructions(job: Job, target: Target) -> Iterator[tuple[MatrixInstruction, Parameters]]:

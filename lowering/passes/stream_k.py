@@ -18,7 +18,7 @@ from roller.ops.types import INT32, DataType
 _VECTOR = 4  # sums that a thread stores side by side
 _MANY_SUMS = 64  # for each thread, from which storing them costs more than asking whether that is needed
 _SIGNAL_CLOCKS = 1000
-_STORE_BYTES_PER_CLOCK = 48
+STORE_BYTES_PER_CLOCK = 48  # of one compute unit
 _LOADED_AT_ONCE = 64  # registers for the sums of others
 
 
@@ -41,7 +41,7 @@ def lead_steps(job: Job, parameters: Parameters, instruction: MatrixInstruction)
     values = parameters.number("mac_m") * parameters.number("mac_n") * len(job.products)
     if sums_held(job, parameters) < _MANY_SUMS:
         return 0
-    storing = _SIGNAL_CLOCKS + 4 * values / _STORE_BYTES_PER_CLOCK
+    storing = _SIGNAL_CLOCKS + 4 * values / STORE_BYTES_PER_CLOCK
     return round(storing * instruction.rate / (values * parameters.number("mac_k")))
 
 
