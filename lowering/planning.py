@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from roller.lowering.defaults import with_defaults
 from roller.lowering.defaults.products import product_clocks
-from roller.lowering.job import Job
+from roller.lowering.job import Job, reads_of
 from roller.lowering.parameters import Parameters
 from roller.lowering.rewrites.fold import INTEGERS, Folded, Window, can_fold, can_fold_to_integers, floats, fold
 from roller.lowering.rewrites.interleave import interleave
@@ -25,6 +25,7 @@ Stage = tuple[Choice, ...]  # independent work that shares a launch
 _OF_ONE_UNIT = ("wave_m", "wave_n", "wave_k", "mac_k", "stages", "accumulate", "rewrite_operands")
 _OF_THE_LAUNCH = (*(f"workgroup_size_{x}" for x in "xyz"), "workgroup_cluster_size_x", "workgroup_cluster_size_y")
 _FOLDS_ONCE_FROM = 3072  # rows from which folding the weights once costs less than doing it for each tile
+_WIDENS_ONCE_FROM = 512  # the same for widening values that straddle bytes
 _THIN_TILE = 2048
 _LONGEST_LINE = 32768  # that one workgroup can hold in registers
 _FOLDED_EVERY_WAY = 2**22  # values of an operand, up to which that is quicker than waiting for the flags
@@ -44,7 +45,7 @@ def plan(jobs: list[Job], target: Target, symbols: Symbols) -> tuple[Stage, ...]
         elif can_fold(job, target) and planner.is_worth_folding(job):
             stages += planner.folded(job)
         else:
-            earlier, job = planner.product(job)
+            earlier, job = planner.product(planner.with_slow_widening_first(job))
             stages += [planner.side_by_side(earlier), ((job,),)]
     return tuple(stage for stage in stages if stage)
 
@@ -68,6 +69,13 @@ class _Planner:
 
     def _rows_per_matrix(self, job: Job) -> float:
         return self.symbols.value(job.size("m")) / max(self.symbols.value(job.groups[1]) if job.groups else 1, 1)
+
+    def with_slow_widening_first(self, job: Job) -> Job:
+        straddles = any(x.dtype.bits == 6 for product in job.products for x in reads_of(product.b))
+        is_free = self.target.producer_waves and not job.parameters.given
+        if straddles and is_free and self._rows_per_matrix(job) >= _WIDENS_ONCE_FROM:
+            return replace(job, parameters=Parameters(rewrite_operands="all"))
+        return job
 
     def is_worth_folding(self, job: Job) -> bool:
         batch, cols, depth = (self.symbols.value(job.size(axis)) for axis in "bnk")

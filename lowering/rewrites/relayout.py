@@ -41,6 +41,7 @@ def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
         for side in {"a", "b"} - asked
         for x in reads_of(getattr(product, side))
         if "k" in x.place.axes and x.place.memory.label in unfetched
+        if x.dtype.bits != 6  # no layout lets the copy engine fetch those
         if not (block_of(x) > 1 and getattr(job.parameters, f"load_scale_path_{side}"))
     ]
     layouts = {

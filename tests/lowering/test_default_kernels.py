@@ -59,3 +59,9 @@ def test_converted_rows_fill_their_last_tile(kinds):
     arguments = program.variant.schedule(program.described_call).launches[-1].arguments
     maps = [x for x in arguments if isinstance(x, TensorMap) and x.tensor.endswith("operand0")]
     assert {x.extents[1] for x in maps} == {256}
+
+
+@pytest.mark.parametrize(("weights", "rows", "kernels"), [("mxfp6", 64, 1), ("mxfp6", 2048, 2), ("mxfp4", 2048, 1)])
+def test_six_bit_weights_are_widened_once_for_many_rows(weights, rows, kernels):
+    cmd = gemm("bf16", weights, of_b=as_prepared("sm_90a", weights))
+    assert len(roller.compile(cmd, "sm_90a", sizes=(rows, 1024, 1024)).kernels) == kernels

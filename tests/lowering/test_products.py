@@ -123,3 +123,9 @@ def test_a_copy_that_brings_distant_rows_together(target, rows):
     stored = cmd.add(SubTileTranspose(cmd.add(Tensor("Y", "e8m0", batch=True)), roller.layouts.aiter_gate_up_scales()))
     cmd.add(T_Store_Tiled(cmd.add(Tensor("X", "e8m0", batch=True)), stored))
     check(cmd, target, sizes={"X": (2, rows, 24)})
+
+
+@pytest.mark.targets("sm_90a")
+@pytest.mark.parametrize("a", ["mxfp6", "bf16", "fp32"])
+def test_six_bit_weights_for_many_rows(target, a):
+    check(gemm(a, "mxfp6", of_b=as_prepared(target, "mxfp6")), target, sizes=(515, 77, 352))
