@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from math import prod
 
 from roller.lowering.defaults.lockstep import lockstep_candidates
 from roller.lowering.defaults.model import Candidate, Problem
@@ -16,6 +17,8 @@ from roller.lowering.symbols import UNITS, Symbols
 from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.errors import RollerError
 
+_ANY_ROWS = (128, 4096)  # by which a kernel that serves every batch is rated
+
 
 def product_parameters(job: Job, target: Target, symbols: Symbols) -> Parameters:
     return _fastest(Problem.of(job, target, symbols.value, symbols.value(UNITS)))[1]
@@ -28,8 +31,9 @@ def product_clocks(job: Job, target: Target, symbols: Symbols) -> float:
 
 @lru_cache(4096)
 def _fastest(problem: Problem) -> tuple[float, Parameters]:
-    rated = ((each.clocks(problem), each.parameters) for each in candidates(problem.job, problem.target))
-    return min(rated, key=lambda pair: pair[0])
+    problems = [replace(problem, m=rows) for rows in _ANY_ROWS] if problem.job.parameters.batch_invariant else [problem]
+    best = min(candidates(problem.job, problem.target), key=lambda each: prod(map(each.clocks, problems)))
+    return best.clocks(problem), best.parameters
 
 
 @lru_cache(1024)

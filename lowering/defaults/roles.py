@@ -74,7 +74,9 @@ def _pipelined(job: Job, instruction: MatrixInstruction, tile: Parameters, in_sh
     most = _NARROW_STAGE_BYTES if tile.number("mac_m" if in_shared == "a" else "mac_n") <= _NARROW else _STAGE_BYTES
     depth = next((x for x in depths if stage_bytes(job, tile.completed(mac_k=x), in_shared) <= most), least)
     # Groups of rows share no weights, so bands of them would only scatter the tiles that are empty.
-    is_thin = tile.number("mac_m") <= _NARROW and not job.groups  # then the plainest order is the quickest to work out
+    # Where the model chooses a thin tile, rows are few, and the plainest order is the quickest to work out.
+    any_rows = job.parameters.mac_m or job.parameters.batch_invariant
+    is_thin = tile.number("mac_m") <= _NARROW and not job.groups and not any_rows
     band = 1 if job.groups or is_thin else 8
     tile = tile.completed(mac_k=depth, workgroup_mapping_dim=int(is_thin), workgroup_mapping_value=band)
     clusters = [tile]

@@ -65,3 +65,22 @@ def test_converted_rows_fill_their_last_tile(kinds):
 def test_six_bit_weights_are_widened_once_for_many_rows(weights, rows, kernels):
     cmd = gemm("bf16", weights, of_b=as_prepared("sm_90a", weights))
     assert len(roller.compile(cmd, "sm_90a", sizes=(rows, 1024, 1024)).kernels) == kernels
+
+
+def _parameters(cmd, sizes, **given):
+    program = roller.Program(cmd, "sm_90a", Parameters(**given), sizes)
+    return program.specialise(program.described_call).stages[-1][0][0].parameters
+
+
+@pytest.mark.parametrize("layer", [(5248, 4160), (4096, 4096), (20480, 16384)], ids=str)
+def test_one_batch_invariant_kernel_suits_many_rows_too(layer):
+    (chosen,) = {_parameters(gemm(), (rows, *layer), batch_invariant=True) for rows in (1, 100, 3000, 16384)}
+    assert chosen.mac_m * chosen.mac_n >= 128 * 128
+
+
+@pytest.mark.parametrize("given", [{"mac_m": 64}, {"batch_invariant": True}], ids=str)
+def test_thin_tiles_that_may_meet_many_rows_run_in_bands(given):
+    cmd = gemm("bf16", "mxfp4", of_b=as_prepared("sm_90a", "mxfp4"))
+    chosen = _parameters(cmd, (8192, 4096, 4096), **given)
+    assert chosen.mac_m == 64
+    assert chosen.workgroup_mapping_value > 1
