@@ -1,8 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The tests need no GPU build of PyTorch; name another release here if you want one.
-TORCH ?= torch==2.13.0
 
 # Tests start many processes, and each would compile all our modules again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -37,8 +35,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[cuda,dev,examples]"
+	$(BIN)/pip install --quiet --editable ".[cuda,dev,examples,torch]"
 	touch $@
 
 $(VENV)/.oracles: $(VENV)/.dev

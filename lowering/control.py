@@ -6,7 +6,7 @@ Nodes start out acting on whole tiles. Once vectorised, each names the `elements
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from roller.lowering.fragments import Digits, elements, mask_of
 from roller.lowering.job import Argument, Constant, Memory
@@ -98,7 +98,7 @@ class Node:
         members = (getattr(self, f.name) for f in fields(self) if f.name not in self.bodies)
         return [x for member in members for x in (member if isinstance(member, tuple) else (member,))]
 
-    def with_operands(self: "NodeT", new: Callable[[Any], Any], kind: type) -> "NodeT":
+    def with_operands(self, new: Callable[[Any], Any], kind: type) -> Self:
         """The node with `new` of each member of a kind, such as each Register or each View."""
         changes: dict[str, Any] = {}
         for name in (f.name for f in fields(self)):
@@ -108,9 +108,6 @@ class Node:
             elif isinstance(member, tuple) and any(isinstance(x, kind) for x in member):
                 changes[name] = tuple(new(x) if isinstance(x, kind) else x for x in member)
         return replace(self, **changes) if changes else self
-
-
-NodeT = TypeVar("NodeT", bound=Node)
 
 
 @dataclass(frozen=True)
@@ -383,7 +380,7 @@ def every(body: Iterable[Node]) -> Iterator[Node]:
             yield from every(children(node))
 
 
-def find(body: Iterable[Node], kind: type[NodeT]) -> list[NodeT]:
+def find[NodeT: Node](body: Iterable[Node], kind: type[NodeT]) -> list[NodeT]:
     return [node for node in every(body) if isinstance(node, kind)]
 
 

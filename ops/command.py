@@ -195,7 +195,7 @@ class Command:
             raise RollerError(f"there is no tag %{index} yet; an operation may use only those before it")
         return Tag(self, int(index))
 
-    def argument(self, name: str, kind: type[ops.ArgumentT]) -> ops.ArgumentT:
+    def argument[Kind: ops.Argument](self, name: str, kind: type[Kind]) -> Kind:
         """The Tensor, Scalar or Scratch operation of this name."""
         op = self.operations[self.tag(name)]
         if not isinstance(op, kind):

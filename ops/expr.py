@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, reduce
 from math import gcd, prod
-from typing import Any, TypeAlias
+from typing import Any
 
 _CACHED = 1 << 16
 
@@ -112,7 +112,7 @@ class Expr:
     __rxor__ = __xor__
 
 
-Index: TypeAlias = int | Expr
+type Index = int | Expr
 
 
 def var(name: str, extent: int, low: int = 0) -> Expr:

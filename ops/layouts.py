@@ -8,14 +8,13 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any
 
 from roller.ops.errors import RollerError, unknown
 from roller.ops.layout import Layout, integers
 from roller.ops.layout_steps import Spread, Transpose, Unit
 from roller.ops.types import BF8, BF8_FNUZ, BF16, FP4, FP8, FP8_FNUZ, FP16, FP32, DataType, data_type
 
-_P = ParamSpec("_P")
 _PLAIN = Layout()
 _TRANSPOSE = Layout.of(Transpose())
 _WORD_ORDER = (0, 3, 5, 2, 4, 1)  # four scales to a word, one word to each lane of a 64-lane wave
@@ -39,12 +38,12 @@ def is_for_scales(layout: Layout) -> bool:
     return bool(re.match(r"\w*(scales|e8m0|cublas)|preswizzle\(swizzle=\(\d", layout.name))
 
 
-def _named(build: Callable[_P, Layout]) -> Callable[_P, Layout]:
+def _named[**P](build: Callable[P, Layout]) -> Callable[P, Layout]:
     """Registers a layout, and gives it its call as its name."""
     signature = inspect.signature(build)
 
     @functools.wraps(build)
-    def named(*args: _P.args, **kwargs: _P.kwargs) -> Layout:
+    def named(*args: P.args, **kwargs: P.kwargs) -> Layout:
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:

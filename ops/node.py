@@ -3,12 +3,12 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self
 
 from .types import data_type
 
-Operand: TypeAlias = Any  # written as a Tag or a number; inside a Command, a Ref
-TypeName: TypeAlias = Any  # written as anything that `data_type` takes; once constructed, a DataType
+type Operand = Any  # written as a Tag or a number; inside a Command, a Ref
+type TypeName = Any  # written as anything that `data_type` takes; once constructed, a DataType
 
 
 @dataclass(frozen=True)

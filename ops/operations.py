@@ -4,7 +4,7 @@ import numbers
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from .elementwise import XOp
 from .errors import RollerError, unknown
@@ -68,9 +68,6 @@ class Argument(Operation):
                 f"a {self.kind}'s name must be text of 1 to {MAX_NAME_LENGTH} characters, not {self.name!r:.100}"
             )
         super().__post_init__()
-
-
-ArgumentT = TypeVar("ArgumentT", bound=Argument)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def scale_codes(amax: ArrayLike, dtype: DataType, scale_type: DataType, mode: st
         "ceil": fraction > 0.5,
     }[mode or "floor"]
     codes = np.clip(exponent - 1 - dtype.max_exponent + steps_up + E8M0.bias, 0, 254) * (amax != 0)
-    return np.where(np.isfinite(amax), codes, 255).astype(np.uint8)
+    return np.asarray(np.where(np.isfinite(amax), codes, 255), np.uint8)
 
 
 def divisors(scales: ArrayLike, scale_type: DataType) -> NDArray[np.float64]:

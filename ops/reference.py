@@ -187,7 +187,7 @@ class Reference:
 
     def product(self, op: ops.T_Mul, a: Array, b: Array) -> Array:
         if op.groups is None:
-            return a @ b
+            return np.asarray(a @ b)
         offsets = self._offsets(op.groups, len(a))
         result = np.zeros((len(a), b.shape[-1]))
         for weights, start, stop in zip(b, offsets[:-1], offsets[1:], strict=True):

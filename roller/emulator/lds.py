@@ -67,9 +67,9 @@ class SharedMemory:
         first = self.tickets
         self.tickets += len(ids)
         if self.tickets > self.owner.size:
-            self.completed, self.owner, self.in_order = (
-                np.resize(table, 2 * self.tickets) for table in (self.completed, self.owner, self.in_order)
-            )
+            self.completed = np.resize(self.completed, 2 * self.tickets)
+            self.owner = np.resize(self.owner, 2 * self.tickets)
+            self.in_order = np.resize(self.in_order, 2 * self.tickets)
         new = slice(first, self.tickets)
         self.completed[new], self.owner[new], self.in_order[new] = NEVER, ids, in_order
         self._first_tickets.append(first)

@@ -1,14 +1,14 @@
 """Global memory: host arrays mapped, in place, far apart in a 48-bit address space."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from roller.emulator.errors import EmulatorError, Fault
 
 # NumPy's stubs lose the dtype in most arithmetic, so the name documents and does not constrain.
-Array: TypeAlias = Any
+type Array = Any
 
 SLOT_BITS = 38
 SLOTS = 1 << (47 - SLOT_BITS)
