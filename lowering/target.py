@@ -105,4 +105,5 @@ def plain_fma(wave_size: int) -> MatrixInstruction:
         "b": Fragment(cols + (spare,) * len(rows), ()),
         "result": Fragment(cols + rows, ()),
     }
-    return MatrixInstruction("fma", (wave_size // 8, 8, 1), (FP32, FP32), fragments, clocks=wave_size / 16)
+    clocks = 4 if wave_size == 64 else 1  # waves of 64 run on units of 16 lanes
+    return MatrixInstruction("fma", (wave_size // 8, 8, 1), (FP32, FP32), fragments, clocks=clocks)

@@ -14,7 +14,7 @@ from roller.ops.expr import known_factor, variables
 
 # Each with its waves along m and n.
 _TILES = ((256, 256, 2, 2), (256, 128, 2, 2), (128, 128, 2, 2), (64, 64, 2, 2), (32, 128, 1, 4), (16, 64, 1, 4))
-_FMA_TILES = ((64, 64, 4, 2), (32, 32, 2, 2))
+_FMA_TILES = ((128, 128, 4, 2), (64, 64, 4, 2), (32, 32, 2, 2))
 _OTHER_WAVES = ((4, 2), (4, 1), (2, 1), (1, 2), (1, 1))  # for tiles that the usual ones do not divide
 _LINE_BYTES = 128  # of the caches
 _MOST_LOADS_IN_A_LINE = 32

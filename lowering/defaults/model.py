@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil, hypot
+from math import ceil, hypot, sqrt
 
 from roller.lowering.job import Job, Read, Value, reads_of
 from roller.lowering.matching import sides, sums_held
@@ -15,6 +15,7 @@ from roller.ops.expr import Index, round_up
 
 _CACHE_BYTES_PER_CLOCK = 40  # from L2, for each compute unit while all are busy
 _MEMORY_BYTES_PER_CLOCK = 24  # that one compute unit can draw
+_SHARED_BYTES_PER_CLOCK = 128
 _CACHE_BYTES = 24 << 20  # that stay in L2 beside the results
 _TILE_CLOCKS = 600  # to start and finish a tile, besides its stores
 _GATHER_CLOCKS = 2000  # to store partial sums and count in, besides their bytes
@@ -23,6 +24,7 @@ _CLUSTER_CLOCKS = 700  # for its workgroups to start and end together
 _MISSING_BYTES_PER_CLOCK = 950  # that all copy engines together make up for lines outside their tensors
 _THIN = 64  # rows, up to which a tile only streams the weights
 _EMPTY_TILE_COST = 1.1  # a box outside its tensor is slow to fill, and holds up its whole cluster
+_FEW_WAVES, _SCRATCH_COST = 4, 1.15  # with more waves of tiles, a split K's scratch is not worth a small gain
 _WIDENED_PER_CLOCK = 32  # values, for each compute unit
 _WIDENED_BESIDE_UNIT = 45  # the same where the matrix unit runs in the background
 
@@ -85,6 +87,9 @@ def _step_clocks(job: Job, target: Target, instruction: MatrixInstruction, param
     waves = parameters.threads // target.wave_size
     resident = waves * number("workgroups_per_cu")
     multiplying = mac_m * mac_n * len(job.products) / instruction.rate
+    if instruction.name == "fma":  # each lane reads its own rows and columns
+        values = sqrt(mac_m * mac_n * parameters.threads) * 2 * len(job.products)
+        multiplying = max(multiplying, values * 4 / _SHARED_BYTES_PER_CLOCK)
     sizes = {side: size for side, size in (("a", mac_m), ("b", mac_n)) if side not in converted_first}
     widened = sum(size for side, size in sizes.items() if not isinstance(getattr(job.products[0], side), Read))
     widened *= len(job.products)
@@ -169,6 +174,7 @@ class Candidate:
             pairs = self.has_roles and self.is_crowded
             total = max(rounds, 2 * pairs) * ceil(steps / splits) * step
             total += tail * (1 + (rounds - 1) * (0.3 if pairs else 1))
+            total *= _SCRATCH_COST if splits > 1 and tiles > _FEW_WAVES * units else 1
         else:
             modes = {"standard": tiles, "last_wave": tiles % units}
             streamed = modes.get(str(mode), min(tiles, tiles % units + units))
