@@ -89,8 +89,8 @@ class Plan:
         self._address = self.library.address
         new = {name: (index, recipe.present) for index, (name, recipe) in enumerate(recipes.items())}
         self._outputs = [(name, slots.get(name), *new.get(name, (0, None))) for name in cmd.outputs]
-        one_new_array = [output[1:] for output in self._outputs] == [(None, 0, None)]
-        self._is_simple = self.library.knows_streams and one_new_array and not binding.hazards
+        (_, self._given_output, _, present), *others = self._outputs
+        self._is_simple = self.library.knows_streams and not others and not present
         spans = {name: operand.footprint.span for name, operand in binding.operands.items()}
         self._hazards = [(a, b, slots[a], slots[b], spans[a], spans[b]) for a, b in binding.hazards]
         self._check_apart = binding.overlap_checker()
@@ -101,13 +101,16 @@ class Plan:
         plan._allocators = [self.library.allocator(like, shape, dtype, None)]
         return plan
 
-    def complete(self, words: list[Any], stream: int | None = None) -> list[Any]:
-        """Turns the words from `sign` into the launcher's, and returns the arrays made for the outputs."""
+    def _encode_and_check(self, words: list[Any]) -> None:
         for slot, encode in self._scalars:
             words[slot] = encode(words[slot])
         for output, other, first, second, first_span, second_span in self._hazards:
             if -first_span < words[first] - words[second] < second_span:
                 self._check_apart(output, other, words[first], words[second])
+
+    def complete(self, words: list[Any], stream: int | None = None) -> list[Any]:
+        """Turns the words from `sign` into the launcher's, and returns the arrays made for the outputs."""
+        self._encode_and_check(words)
         if stream is not None:
             with self.library.on_stream(stream, self.gpu.index):
                 made = [allocate() for allocate in self._allocators]
@@ -136,10 +139,11 @@ class Plan:
 
     def __call__(self, values: Sequence[Any], words: list[Any], stream: Any = None) -> Any:
         if stream is None and self._is_simple:  # the usual call, in the fewest steps
-            for slot, encode in self._scalars:
-                words[slot] = encode(words[slot])
-            output = self._allocators[0]()
-            words.append(self._address(output))
+            self._encode_and_check(words)
+            if self._given_output is None:
+                words.append(self._address(output := self._allocators[0]()))
+            else:
+                output = values[self._given_output]
             self.launcher(words, self.current_stream())
             return output
         handle = None if stream is None else stream_handle(stream)
