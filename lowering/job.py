@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from math import gcd
 from typing import Any
 
 from roller.lowering.parameters import Parameters
-from roller.ops.expr import Expr, Index, evaluate, round_up, var, variables
+from roller.ops.expr import Expr, Index, evaluate, known_factor, round_up, var, variables
 from roller.ops.layout import Layout
 from roller.ops.transforms import Edge, Join, Pad, walk
 from roller.ops.types import DataType
@@ -55,6 +56,15 @@ class Memory:
         """Whether neighbours along "row" or "col" share bytes."""
         step = self.address(0, *((1, 0) if dimension == "row" else (0, 1)))
         return self.dtype.group > 1 and isinstance(step, int) and step < self.dtype.group
+
+    @property
+    def line_alignment(self) -> int:
+        """The bytes that every line is known to start and end on a multiple of."""
+        if self.pitch is None or self.dtype.group > 1:
+            return self.alignment
+        length = self.rows if self.layout.transposed else self.cols
+        values = gcd(*map(known_factor, (self.pitch, self.batch_stride, length)))
+        return gcd(self.alignment, values * self.dtype.bits // 8)
 
     @property
     def is_temporary(self) -> bool:

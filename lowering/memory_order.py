@@ -62,11 +62,12 @@ def copy_fragment(
     """Lets each thread hold whole vectors of every tensor, and keeps a wave's accesses to the largest together.
 
     A thread holds at least the digits `held`. The digits `reduced` stay within a wave, if they fit. Given the order
-    of a tensor that must be `followed`, lanes follow that, and no other's vector may come between them.
+    of a tensor that must be `followed`, lanes follow that, and no other's vector may come between them. Vectors have
+    at most `widest` bytes: where they would be stored piecemeal, neighbouring lanes had better hold the pieces.
     """
     orders = sorted(orders, key=lambda order: -count(order[0]) * order[1].bits)
     main, main_type = followed or orders[0]
-    for_lanes = without(leading(main, vector_values(main_type, 128)), leading(main, vector_values(main_type)))
+    for_lanes = without(leading(main, vector_values(main_type, 128)), leading(main, vector_values(main_type, widest)))
     kept = [*held, *(digit for order, dtype in orders for digit in leading(order, dtype.group))]
     room = max(count(tile) // threads, 1)
     for size_bytes in range(4, widest + 1, 4):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from roller.lowering.control import Barrier, Copy, Let, Node, Register, View, rewrite
 from roller.lowering.fragments import count
+from roller.lowering.job import Memory
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.memory_order import SECTOR_BYTES, copy_fragment, memory_order, run_bytes
 from roller.lowering.passes.staging import reading_cost, shared_view
@@ -27,7 +28,9 @@ def coalesce_stores(kernel: KernelGraph) -> KernelGraph:
         plain = Shared(f"{store.source}.for_{store.destination.dimension}", dtype, order)
         if store.when or len(order) < len(whole) or dtype.bits == 6 or not _LINES[-1] * 2 <= plain.tile_bytes <= room:
             return None
-        fragment = copy_fragment([(order, dtype)], whole, kernel.threads, lanes)
+        memory = store.destination.memory
+        assert isinstance(memory, Memory)
+        fragment = copy_fragment([(order, dtype)], whole, kernel.threads, lanes, widest=memory.line_alignment)
         now, then = (run_bytes(f, order, dtype, lanes) for f in (kernel.fragments[OUTPUT], fragment))
         if now >= min(SECTOR_BYTES, then) or count(order) & (count(order) - 1):
             return None

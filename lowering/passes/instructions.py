@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from roller.lowering.control import Combine, Copy, Multiply, Node, View, find, rewrite
-from roller.lowering.copies import vector_values
+from roller.lowering.copies import WIDEST_ACCESS, vector_values
 from roller.lowering.fragments import REPLICA, Digits, Fragment, count, digits, leading, spread, without
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.matching import instruction_of, waves_along
@@ -96,6 +96,9 @@ def _elementwise_fragment(kernel: KernelGraph) -> Fragment:
     large = [order for order in orders if len(order[0]) == len(tile)]
     if kernel.k_loop:  # each further line that a thread holds is a further reduction across threads
         return copy_fragment(orders, tile, kernel.threads, lanes, held, reduced, widest=4)
+    widest = max(write.place.memory.line_alignment for write in kernel.job.writes)
+    if widest < WIDEST_ACCESS and not combines and all(order == stored[0] for order, _ in large):
+        return copy_fragment(orders, tile, kernel.threads, lanes, followed=stored, widest=widest)
     if stored not in large:
         return copy_fragment(orders, tile, kernel.threads, lanes, held, reduced)
     # Scattered stores cost more than scattered loads, which the cache gathers. If both cannot be whole, follow the

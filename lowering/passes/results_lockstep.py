@@ -7,26 +7,28 @@ from functools import partial
 from roller.lowering.control import Barrier, Body, Copy, Node, Register, rewrite_bodies, substitute
 from roller.lowering.copies import vector_values
 from roller.lowering.fragments import REPLICA, Fragment, count, leading, mask_of, without
+from roller.lowering.job import Memory
 from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.memory_order import copy_fragment, memory_order
 from roller.lowering.passes import banks
 from roller.lowering.passes.staging import shared_view
 from roller.lowering.shared import Shared
 
-_PIECE_BYTES = 32 * 1024
+_PIECE_ACCESSES = 2048  # each takes registers of its own
 
 
 def by_lines(kernel: KernelGraph, store: Copy) -> list[Node] | None:
     """The copies that take the place of a store, if it is of a whole tile."""
     source, (view,), lanes = store.source, store.views, kernel.target.wave_size
-    assert isinstance(source, Register)
+    assert isinstance(source, Register) and isinstance(view.memory, Memory)
     fragment, order, dtype = kernel.fragments[OUTPUT], memory_order(kernel, view), source.dtype
     if store.when or any(d.axis != REPLICA for d in without(fragment.threads + fragment.registers, order)):
         return None
     if not set(leading(order, dtype.group)) <= set(fragment.registers):
         return None
     sharers = kernel.parameters.number("workgroups_per_cu") * (len(kernel.job.writes) + 1)
-    room = min(_PIECE_BYTES, kernel.target.shared_bytes // sharers)
+    widest = view.memory.line_alignment
+    room = min(_PIECE_ACCESSES * widest, kernel.target.shared_bytes // sharers)
     piece = order
     for digit in reversed(order[len(leading(order, vector_values(dtype))) :]):
         if digit in fragment.registers and count(piece) * dtype.bits > room * 8:
@@ -34,7 +36,7 @@ def by_lines(kernel: KernelGraph, store: Copy) -> list[Node] | None:
     by_wave = kernel.parameters.split_store_tile_into_wave_blocks
     waves = fragment.threads[len(leading(fragment.threads, lanes)) :] if by_wave else ()
     dealt = without(piece, waves)
-    lines = copy_fragment([(dealt, dtype)], dealt, kernel.threads // count(waves), lanes)
+    lines = copy_fragment([(dealt, dtype)], dealt, kernel.threads // count(waves), lanes, widest=widest)
     frame = f"{view.dimension}.lines"
     kernel.add_frame(frame, Fragment(lines.threads + waves, lines.registers + without(order, piece)))
     shared = Shared(f"{view.dimension}.outgoing", dtype, dealt + tuple(d for d in waves if d in piece))

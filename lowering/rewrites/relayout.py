@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from roller.lowering.control import Copy, find
+from roller.lowering.copies import vector_values
 from roller.lowering.job import Job, Product, Read, Value, reads_of
 from roller.lowering.matching import instruction_of
 from roller.lowering.passes import PASSES
@@ -44,8 +45,9 @@ def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
         if x.dtype.bits != 6  # no layout lets the copy engine fetch those
         if not (block_of(x) > 1 and getattr(job.parameters, f"load_scale_path_{side}"))
     ]
-    layouts = {
-        x: (scale_layout(target) if block_of(x) > 1 else Layout(), x.dtype.group) for x in sorted(operands, key=repr)
+    layouts = {  # lines of whole vectors are quicker to store
+        x: (scale_layout(target), 1) if block_of(x) > 1 else (Layout(), vector_values(x.dtype))
+        for x in sorted(operands, key=repr)
     }
     more, job = _rewritten(job, layouts, len(makers))
     return makers + more, job

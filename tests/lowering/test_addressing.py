@@ -144,3 +144,11 @@ def test_a_slice_of_packed_values_is_stored_packed(target):
     cmd = Command()
     cmd.add(T_Store_Tiled(cmd.add(Tensor("A", "fp4"))[1:, 3:], cmd.add(Tensor("D", "fp4"))))
     check(cmd, target, sizes={"A": (9, 70)})
+
+
+@pytest.mark.parametrize("order", ["T", "N"])
+@pytest.mark.parametrize(("kind", "width"), [("bf16", 1027), ("bf16", 1026), ("fp32", 515), ("fp8", 2052)])
+def test_element_wise_work_on_unaligned_rows(target, kind, width, order):
+    cmd = Command()
+    cmd.add(T_Store_Tiled(-cmd.add(Tensor("X", kind, order)), cmd.add(Tensor("Y", kind))))
+    check(cmd, target, sizes={"X": (67, width)})

@@ -84,3 +84,18 @@ def test_thin_tiles_that_may_meet_many_rows_run_in_bands(given):
     chosen = _parameters(cmd, (8192, 4096, 4096), **given)
     assert chosen.mac_m == 64
     assert chosen.workgroup_mapping_value > 1
+
+
+@pytest.mark.parametrize("sizes", [(2999, 5247, 4159), (4096, 50257, 768), (4096, 50258, 768)], ids=str)
+def test_unaligned_sizes_spill_nothing_and_copy_operands_in_whole_vectors(sizes):
+    *copies, main = roller.compile(gemm("bf16", out="bf16"), "sm_90a", sizes=sizes).kernels
+    assert len(copies) == sizes[2] % 2
+    assert not any(re.search(r"st\.global\.[bu]16", copy.binary.assembly) for copy in copies)
+    assert main.binary.stats["spill_bytes"] == 0
+
+
+@pytest.mark.parametrize("rows", [3000, 8192])
+def test_large_fp32_products_take_large_tiles_and_do_not_split_every_one(rows):
+    chosen = _parameters(gemm("fp32"), (rows, 8192, 8192))
+    assert chosen.mac_m * chosen.mac_n >= 128 * 128
+    assert not chosen.split_k

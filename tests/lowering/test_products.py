@@ -129,3 +129,10 @@ def test_a_copy_that_brings_distant_rows_together(target, rows):
 @pytest.mark.parametrize("a", ["mxfp6", "bf16", "fp32"])
 def test_six_bit_weights_for_many_rows(target, a):
     check(gemm(a, "mxfp6", of_b=as_prepared(target, "mxfp6")), target, sizes=(515, 77, 352))
+
+
+@pytest.mark.parametrize("n", [257, 258, 260])
+@pytest.mark.parametrize("out", ["bf16", "fp32"])
+def test_unaligned_results_through_shared_memory(target, out, n):
+    path = "VGPRToGlobalMemoryViaLDSWithBuffer"
+    check(gemm(out=out), target, sizes=(131, n, 67), mac_m=128, mac_n=256, store_path=path)
