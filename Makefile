@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests start many processes, and each would compile all our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-oracles test-gpu lint
+.PHONY: run test test-oracles test-gpu test-ptx lint
 
 run: $(VENV)/.base
 	$(BIN)/roller gemm --m 129 --n 77 --k 352 --type-a fp4 --type-b fp4 --pre-swizzle
@@ -18,6 +18,9 @@ test-oracles: $(VENV)/.oracles
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu
+
+test-ptx: $(VENV)/.dev
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m gpu -p tests.ptx.as_gpu tests/lowering
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,95 @@
+"""Runs the PTX of a call on NumPy, so that Hopper's results can be tested with no GPU.
+
+It checks values, bounds, alignment and deadlock. Clusters run one after another and asynchronous work is done at once,
+so it finds no missing wait: that is for the verifier and the GPU tests.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from roller.lowering.variant import Integer, Pointer, ScalarBits
+from roller.runtime import staging
+from tests.ptx import arithmetic, barriers  # noqa: F401 (they register their instructions)
+from tests.ptx.memory import Memory
+from tests.ptx.warp import PtxError, Warp, parse
+
+_GAP = 4096  # before each tensor
+
+
+@dataclass
+class _Workgroup:
+    number: int
+    threads: int
+    arguments: list
+    memory: Memory
+    shared: Memory
+    cluster: list
+    barriers: dict = field(default_factory=dict)
+
+
+def _argument(argument, words):
+    if isinstance(argument, Integer):
+        return argument.value % 2**argument.bits
+    if isinstance(argument, ScalarBits):
+        return words[argument.name]
+    address = words.get(argument.tensor, 0)
+    return address if isinstance(argument, Pointer) else (argument, address + argument.start_bytes)
+
+
+def _launch(ptx, launch, memory, words):
+    arguments = [_argument(argument, words) for argument in launch.arguments]
+    for first in range(0, launch.workgroups, launch.cluster):
+        cluster = []
+        for number in range(first, first + launch.cluster):
+            shared = Memory([slice(0, launch.dynamic_shared_bytes)])
+            cluster.append(_Workgroup(number, launch.threads, arguments, memory, shared, cluster))
+        warps = [Warp(workgroup, number) for workgroup in cluster for number in range(launch.threads // 32)]
+        running, steps = [warp.run(*parse(ptx)) for warp in warps], 0
+        while running := [each for each in running if next(each, "ended") != "ended"]:
+            if steps == (steps := sum(warp.steps for warp in warps)):
+                raise PtxError(f"{launch.symbol} deadlocks")
+
+
+@dataclass
+class Interpreter:
+    """Stands in for a GPU as a program's `home`. With few units, small sizes give each workgroup several tiles."""
+
+    units: int = 132
+    edit: Callable[[str], str] = str  # of each kernel's PTX
+    target = "sm_90a"
+
+
+def run_interpreted(program, arguments, stream=None):
+    """Takes the place of `Program.run_staged`."""
+    binding = program.check(arguments)
+    outputs = staging.Outputs(binding, None)
+    if not binding.is_empty:
+        call = binding.call(program.home.units)
+        variant = program.variant_for(call)
+        with np.errstate(all="ignore"):
+            _run([program.home.edit(x.binary.assembly) for x in variant.kernels], variant.schedule(call), outputs)
+    return outputs.finish()
+
+
+def _run(listings, schedule, outputs):
+    sizes = {name: operand.footprint.span + operand.missing_bytes for name, operand in outputs.operands.items()}
+    spans, end = {}, 0
+    for name, size in (sizes | {x.name: x.size_bytes for x in schedule.temporaries}).items():
+        start = (end // _GAP + 2) * _GAP
+        spans[name] = slice(start, end := start + size)
+    memory = Memory(spans.values())
+    parts = {name: memory.bytes[span] for name, span in spans.items()}
+    zeroed = [parts[x.name] for x in schedule.temporaries if x.zeroed]
+    for part in zeroed:
+        part[:] = 0
+    for name in outputs.operands.keys() - outputs.blank:
+        parts[name][:] = np.pad(outputs.operands[name].memory, (0, outputs.operands[name].missing_bytes))
+    words = outputs.binding.scalars | {name: span.start for name, span in spans.items()}
+    for ptx, launch in zip(listings, schedule.launches, strict=True):
+        _launch(ptx, launch, memory, words)
+    if any(map(np.any, zeroed)):
+        raise PtxError("the kernels did not leave their counters zero")
+    for name in outputs.binding.interface.command.outputs:
+        outputs.operands[name].memory[:] = parts[name][: outputs.operands[name].memory.size]

@@ -1,0 +1,65 @@
+"""One small case of each kind of Hopper kernel gives right results on the interpreter, which notices wrong ones."""
+
+import re
+from functools import partial
+
+import pytest
+
+import roller
+from roller.testing import check
+from tests.lowering.gemms import as_prepared, check_every_way, gemm
+from tests.ptx.launch import Interpreter, run_interpreted
+from tests.ptx.warp import PtxError
+
+FEW_UNITS = 4
+LARGE_TILE = {"mac_m": 128, "mac_n": 256}
+
+
+def interpreted(cmd, edit=str, **parameters):
+    program = roller.compile(cmd, "sm_90a", **parameters)
+    program.home, program.run_staged = Interpreter(FEW_UNITS, edit), partial(run_interpreted, program)
+    return program
+
+
+@pytest.mark.parametrize(
+    ("kind", "orders", "sizes", "parameters"),
+    [
+        ("bf16", "TN", (200, 520, 136), LARGE_TILE | {"workgroup_cluster_size_x": 2}),
+        ("bf16", "TN", (131, 257, 67), LARGE_TILE),
+        ("fp16", "NT", (72, 136, 200), {"split_k": 2}),
+        ("fp8", "TN", (70, 200, 400), {"stream_k": "two_tile", "mac_m": 64, "mac_n": 64}),
+        ("fp32", "TN", (130, 70, 36), {}),
+    ],
+    ids=str,
+)
+def test_unscaled_products(kind, orders, sizes, parameters):
+    check(interpreted(gemm(kind, orders=orders, out="bf16"), **parameters), sizes=sizes)
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+@pytest.mark.parametrize(
+    ("a", "b"), [("bf16", "mxfp4"), ("bf16", "mxfp6"), *((x, x) for x in ("mxfp4", "mxbf6", "mxfp8"))]
+)
+def test_few_rows(a, b, is_prepared):
+    check(interpreted(gemm(a, b, of_b=as_prepared("sm_90a", b) if is_prepared else None)), sizes=(7, 70, 352))
+
+
+def test_each_way_to_fold():
+    program = interpreted(gemm("mxfp4", of_b=as_prepared("sm_90a", "mxfp4")), rewrite_operands=True)
+    check_every_way(program, None, (66, 72, 160))
+    assert len(program.variants[0].main.graphs) == 3
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "error", "message"),
+    [
+        (r"(wgmma.mma_async.*), 1, 1, 1,", r"\1, 0, 1, 1,", AssertionError, "repeat it with"),
+        (r"(mbarrier.init.*), 1;", r"\1, 2;", PtxError, "deadlocks"),
+        (r"@%p\d+ st\.global", "st.global", PtxError, "out of bounds"),
+        (r"(st\.global\S+ \[%rd\d+)", r"\1+1", PtxError, "misaligned"),
+    ],
+)
+def test_a_damaged_kernel_fails(pattern, replacement, error, message):
+    program = interpreted(gemm(), partial(re.sub, pattern, replacement))
+    with pytest.raises(error, match=message):
+        check(program, sizes=(7, 70, 128))
