@@ -11,6 +11,7 @@ import numpy as np
 
 from roller.lowering.variant import Integer, Pointer, ScalarBits
 from roller.runtime import staging
+from roller.runtime.scratch import Arrangement
 from tests.ptx import arithmetic, barriers  # noqa: F401 (they register their instructions)
 from tests.ptx.memory import Memory
 from tests.ptx.warp import PtxError, Warp, parse
@@ -60,36 +61,39 @@ class Interpreter:
     edit: Callable[[str], str] = str  # of each kernel's PTX
     target = "sm_90a"
 
+    def __str__(self):
+        return "sm_90a (interpreted)"
+
 
 def run_interpreted(program, arguments, stream=None):
     """Takes the place of `Program.run_staged`."""
     binding = program.check(arguments)
     outputs = staging.Outputs(binding, None)
-    if not binding.is_empty:
-        call = binding.call(program.home.units)
-        variant = program.variant_for(call)
-        with np.errstate(all="ignore"):
-            _run([program.home.edit(x.binary.assembly) for x in variant.kernels], variant.schedule(call), outputs)
+    device, binaries, schedule = program.job(binding)
+    with np.errstate(all="ignore"):
+        _run([device.edit(binary.assembly) for binary in binaries], schedule, outputs)
     return outputs.finish()
 
 
 def _run(listings, schedule, outputs):
-    sizes = {name: operand.footprint.span + operand.missing_bytes for name, operand in outputs.operands.items()}
+    binding, operands = outputs.binding, outputs.operands
+    sizes = {name: operand.footprint.span + operand.missing_bytes for name, operand in operands.items()}
     spans, end = {}, 0
     for name, size in (sizes | {x.name: x.size_bytes for x in schedule.temporaries}).items():
         start = (end // _GAP + 2) * _GAP
         spans[name] = slice(start, end := start + size)
-    memory = Memory(spans.values())
-    parts = {name: memory.bytes[span] for name, span in spans.items()}
-    zeroed = [parts[x.name] for x in schedule.temporaries if x.zeroed]
+    memory, words = Memory(spans.values()), binding.scalars | {name: span.start for name, span in spans.items()}
+    for name, (region, offset) in Arrangement.of(schedule).places.items():
+        if region in binding.scratch:
+            words[name] = words[binding.scratch[region]] + offset
+    zeroed = [memory.bytes[spans[x.name]] for x in schedule.temporaries if x.zeroed]
     for part in zeroed:
         part[:] = 0
-    for name in outputs.operands.keys() - outputs.blank:
-        parts[name][:] = np.pad(outputs.operands[name].memory, (0, outputs.operands[name].missing_bytes))
-    words = outputs.binding.scalars | {name: span.start for name, span in spans.items()}
+    for name in operands.keys() - outputs.blank:
+        memory.bytes[spans[name]] = np.pad(operands[name].memory, (0, operands[name].missing_bytes))
     for ptx, launch in zip(listings, schedule.launches, strict=True):
         _launch(ptx, launch, memory, words)
     if any(map(np.any, zeroed)):
         raise PtxError("the kernels did not leave their counters zero")
-    for name in outputs.binding.interface.command.outputs:
-        outputs.operands[name].memory[:] = parts[name][: outputs.operands[name].memory.size]
+    for name in operands.keys() - binding.interface.command.inputs:
+        operands[name].memory[:] = memory.bytes[spans[name]][: operands[name].memory.size]
