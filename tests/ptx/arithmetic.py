@@ -113,6 +113,7 @@ def _convert(warp, parts, result, *sources):
         if to[0] in "su":
             values = np.nan_to_num(values.astype(float)).clip(np.iinfo(TYPES[to]).min, np.iinfo(TYPES[to]).max)
     if "satfinite" in parts:
+        values = np.where(np.isnan(values), np.nan, values)  # of either sign
         values = values.clip(-(largest := float(ml_dtypes.finfo(TYPES[to]).max)), largest)
     warp.put(result, _paired(values, to) if len(values) == 2 else bits_of(values[0], to))
 
