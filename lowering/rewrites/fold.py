@@ -12,7 +12,6 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from roller.lowering.fragments import Digits, digits, without
 from roller.lowering.job import (
     Apply,
     Constant,
@@ -20,18 +19,16 @@ from roller.lowering.job import (
     Memory,
     Place,
     Product,
-    Read,
     Value,
     Workspace,
     Write,
     read,
 )
 from roller.lowering.matching import Side, constant_in_blocks, sides
-from roller.lowering.memory_order import order_of
 from roller.lowering.parameters import Parameters
 from roller.lowering.rewrites.survey import BLOCK, Flags, surveying
 from roller.lowering.rewrites.widen import allowed
-from roller.lowering.target import MatrixInstruction, Target
+from roller.lowering.target import Target
 from roller.lowering.terms import Term, power_of_two
 from roller.ops.expr import Index, lookup, minimum
 from roller.ops.layout import Layout
@@ -142,21 +139,3 @@ def _into(window: Window, job: Job, tops: Mapping[Side, Term]) -> Job:
         return result.value
 
     return job.rewritten(folded)
-
-
-def matching_layout(in_registers: Value, instruction: MatrixInstruction) -> tuple[Layout, int]:
-    """A layout for the other operand under which each thread folds whole blocks, and the multiple that it pads k to.
-
-    The unit pairs positions, not coordinates, so storing one operand's k in another order reorders both.
-    """
-    data = in_registers.inputs[0] if in_registers.inputs else None
-    if not isinstance(data, Read):
-        return Layout(), 1
-    by_thread = tuple(digit for digit in instruction.fragments["a"].threads if digit.axis == "k")
-    natural = digits("k", BLOCK << len(by_thread))
-    address = data.place.given({"b": 0, "m": 0, "n": 0, "k": sum(d.variable * d.weight for d in natural)}).address
-    within = iter(order_of(address, digits("k", BLOCK)))
-    blocks = iter(without(natural, digits("k", BLOCK)))
-    order: Digits = tuple(next(blocks) if digit in by_thread else next(within) for digit in natural)
-    axes = [1 + len(natural) - natural.index(digit) for digit in reversed(order)]
-    return Layout(cols=(2,) * len(natural), order=(0, 1, *axes)), BLOCK << len(by_thread)

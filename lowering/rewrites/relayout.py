@@ -12,7 +12,7 @@ from roller.lowering.passes import PASSES
 from roller.lowering.passes.stage import stage_operands
 from roller.lowering.passes.translate import translate
 from roller.lowering.prepared import scale_layout
-from roller.lowering.rewrites.fold import matching_layout
+from roller.lowering.rewrites.k_order import AS_IT_COMES, matching_layout
 from roller.lowering.rewrites.operands import block_of, stored_first
 from roller.lowering.target import Target
 from roller.ops.layout import Layout
@@ -31,8 +31,8 @@ def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
         x for product in job.products for side in converted if not isinstance(x := getattr(product, side), Read)
     ]
     in_registers = getattr(job.products[0], "b" if columns == "a" else "a")
-    reorders = in_registers.dtype.bits == 8 and job.parameters.number("mac_k") % 128 == 0 and not everything
-    layout = matching_layout(in_registers, instruction_of(job, target)) if reorders else (Layout(), 1)
+    reorders = job.parameters.number("mac_k") % 128 == 0 and not everything
+    layout = matching_layout(in_registers, instruction_of(job, target)) if reorders else AS_IT_COMES
     # The copy engine is slow to make up lines that lie outside their tensor.
     makers, job = _rewritten(job, dict.fromkeys(computed, layout), 0, in_tiles=not job.groups)
     unfetched = _unfetched(job, target)
@@ -60,7 +60,7 @@ def converted_first(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
         return (), job
     free = [x for x in "ab" if not (getattr(asked, f"load_path_{x}") or getattr(asked, f"load_scale_path_{x}"))]
     operands = (getattr(product, side) for product in job.products for side in free)
-    return _rewritten(job, {x: (Layout(), 1) for x in operands if not isinstance(x, Read)}, 0)
+    return _rewritten(job, {x: AS_IT_COMES for x in operands if not isinstance(x, Read)}, 0)
 
 
 def _rewritten(
