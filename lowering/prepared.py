@@ -20,7 +20,7 @@ def data_layout(target: Target, dtype: DataType) -> Layout:
     Of a block of 32, a thread multiplies the pairs that start at 2t, 2t + 8, 2t + 16 and 2t + 24. Two FP4 values
     that become one pair of bf16 lie half a word apart, so that one instruction moves both.
     """
-    if not target.producer_waves or dtype.bits not in (4, 8):
+    if not target.producer_waves or dtype.bits > 8:
         return Layout()
     panel, row, block, eighth, thread, pair = range(6)
     within = (thread, pair, eighth) if dtype is FP4 else (thread, eighth, pair)

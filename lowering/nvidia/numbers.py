@@ -6,7 +6,7 @@ from roller.lowering.emit.bits import Piece, code_of, pack, pieces_of, word_at
 from roller.lowering.emit.builder import FLOAT, I32, Value, integer
 from roller.lowering.emit.numbers import Numbers
 from roller.lowering.nvidia.tables import PTX_TYPES
-from roller.ops.types import BF8, BF16, E4M3, E8M0, FP4, FP8, FP16, INT8, DataType
+from roller.ops.types import BF6, BF8, BF16, E4M3, E8M0, FP4, FP6, FP8, FP16, INT8, DataType
 
 _HALVES, _BYTES = 0x00010001, 0x01010101
 
@@ -22,7 +22,7 @@ class NvidiaNumbers(Numbers):
         if result is INT8:
             return list(map(self._as_integer, *operands))
         widens = (op, scales) in (("mul", [E8M0]), ("mul_by_modest", [E8M0]), ("convert", []))
-        if widens and result is BF16 and source in (FP4, FP8, BF8) and len(operands[0]) % 2 == 0:
+        if widens and result is BF16 and source in (FP4, FP6, BF6, FP8, BF8) and len(operands[0]) % 2 == 0:
             pairs = ([run[first : first + 2] for run in operands] for first in range(0, len(operands[0]), 2))
             words = [self._widened(op, source, *pair) for pair in pairs]
             return pieces_of(words, 16, len(operands[0]))
@@ -34,7 +34,7 @@ class NvidiaNumbers(Numbers):
             halves = self._as_halves(pair, dtype)
             word = self.encode([self.decode_one(Piece(halves, bit), FP16) for bit in (0, 16)], BF16)[0].holder
         else:
-            word, bias = (self._fp4_pair(pair), FP4.bias) if dtype is FP4 else (self._fp8_pair(pair), FP16.bias)
+            word, bias = (self._fp8_pair(pair), FP16.bias) if dtype is FP8 else (self._placed(pair, dtype), dtype.bias)
             if op == "mul_by_modest":
                 return self._packed("mul.rn.bf16x2", word, self._scale_pair(scales, 127 - bias))
             word = self._packed("mul.rn.bf16x2", word, integer((254 - bias << 7) * _HALVES))
@@ -86,14 +86,20 @@ class NvidiaNumbers(Numbers):
             code.known[key] = code.op("sub", code.op("add", *found), 127 * _BYTES)
         return Piece(code.known[key], bit % 16 * 2)
 
-    def _fp4_pair(self, pair: Sequence[Piece]) -> Value:
+    def _placed(self, pair: Sequence[Piece], dtype: DataType) -> Value:
         """One product copies each value to where bf16 has its sign, and to where its exponent ends."""
-        code = self.code
+        code, bits = self.code, dtype.bits
         (word, bit), (other, other_bit) = (word_at(code, piece) for piece in pair)
-        if other != word or other_bit != bit + 16:
-            word, bit = code.op("or", code_of(code, pair[0], 4), code.op("shl", code_of(code, pair[1], 4), 16)), 0
-        nibbles = code.op("and", code.op("lshr", word, bit // 8 * 8), 0xF * _HALVES << bit % 8)
-        return code.op("and", code.op("mul", nibbles, (1 << 12 | 1 << 6) >> bit % 8), 0x81C0 * _HALVES)
+        if other != word or other_bit != bit + 16 or dtype is not FP4:
+            low, high = (code_of(code, piece, bits) for piece in pair)
+            word, bit = code.op("or", low, code.op("shl", high, 16)), 0
+        codes = code.op("and", code.op("lshr", word, bit // 8 * 8), ((1 << bits) - 1) * _HALVES << bit % 8)
+        to_sign, to_exponent = 16 - bits, BF16.mantissa_bits - dtype.mantissa_bits
+        if to_exponent + bits <= to_sign:
+            copies = code.op("mul", codes, (1 << to_sign | 1 << to_exponent) >> bit % 8)
+        else:  # they overlap, and a sum would carry
+            copies = code.op("or", code.op("shl", codes, to_sign), code.op("shl", codes, to_exponent))
+        return code.op("and", copies, (0x8000 | (1 << bits - 1) - 1 << to_exponent) * _HALVES)
 
     def _as_halves(self, pair: Sequence[Piece], dtype: DataType) -> Value:
         (word,) = pack(self.code, pair, 8)

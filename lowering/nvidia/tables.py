@@ -8,7 +8,7 @@ from roller.lowering.boxes import BoxCopy
 from roller.lowering.copies import LaneExchange
 from roller.lowering.fragments import REPLICA, Fragment, digits, parse_digits
 from roller.lowering.target import MatrixInstruction, Target, plain_fma
-from roller.ops.types import BF8, BF16, E8M0, FP4, FP8, FP16, FP32, INT8, DataType
+from roller.ops.types import BF6, BF8, BF16, E8M0, FP4, FP6, FP8, FP16, FP32, INT8, DataType
 
 PTX_TYPES = {BF16: "bf16", FP16: "f16", FP8: "e4m3", BF8: "e5m2", FP32: "tf32", INT8: "s8"}
 
@@ -71,7 +71,7 @@ SM_90A = Target(
     reserved_bytes=1024,
     producer_waves=4,
     # Such a scale and the difference of the two types' biases are one finite bf16.
-    shortcuts=frozenset(("mul", BF16, dtype, E8M0) for dtype in (FP4, FP8)),
+    shortcuts=frozenset(("mul", BF16, dtype, E8M0) for dtype in (FP4, FP6, BF6, FP8)),
     max_cluster=8,
     bytes_per_clock=1750,
 )

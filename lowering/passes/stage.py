@@ -141,7 +141,9 @@ def _stage_for_registers(kernel: KernelGraph, load: Copy) -> list[Node]:
     if not staged and path in ("TDMToLDS", "BufferToLDS"):
         raise refusal(kernel, load, "no such instruction fits its type, layout, alignment and sizes")
     if not staged:
-        shared = _best_swizzled(kernel, load, Shared(label, dtype, k_first(order)))
+        orders = dict.fromkeys([k_first(order), order])
+        options = (_best_swizzled(kernel, load, Shared(label, dtype, each)) for each in orders)
+        shared = min(options, key=lambda option: reading_cost(kernel, option, load.frame)[0])
         staged = shared, fill_through(kernel, load, add_passing_frame(kernel, load, order, shared.order), shared, path)
     shared, fill = staged
     return [*fill, Copy(shared_view(kernel, shared), load.destination, load.frame)]

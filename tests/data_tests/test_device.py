@@ -8,6 +8,7 @@ from roller.data import as_packed, device, recall
 from roller.data.quantizer import Format
 from roller.ops.layout_text import as_layout
 from roller.ops.types import BF6, BF8, BF16, E4M3, E5M3, E8M0, FP4, FP6, FP8, FP16, FP32, UINT8
+from roller.prepare import layouts_for
 from roller.program import Program
 from roller.testing.layouts import random_layout
 from tests.data_tests.models import random_codes
@@ -24,6 +25,7 @@ CONVERSIONS = [
     ("plain(N)", "hipblaslt(fp4)", FP4, (33, 45)),
     ("aiter_e8m0", "plain", E8M0, (100, 10)),
     ("ck_flatmm_weight(fp6)", "plain(N)", FP6, (18, 128)),
+    ("plain(N)", layouts_for("sm_90a", FP6)[0], FP6, (96, 70)),
     ("plain", random_layout(3), FP32, (40, 30)),
     (random_layout(4, 2), random_layout(5, 2), FP4, (37, 50)),
     ("plain", Layout((3,), (5,), (2, 0, 3, 1), 7).then(Layout((4,), (), (0, 2, 1), 9)), BF16, (7, 9)),

@@ -99,3 +99,16 @@ def test_large_fp32_products_take_large_tiles_and_do_not_split_every_one(rows):
     chosen = _parameters(gemm("fp32"), (rows, 8192, 8192))
     assert chosen.mac_m * chosen.mac_n >= 128 * 128
     assert not chosen.split_k
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "is_prepared"),
+    [("mxfp4", "mxfp4", False), ("mxfp8", "mxfp8", False), ("mxfp6", "mxfp6", False), ("bf16", "mxfp6", True)],
+)
+def test_few_rows_read_their_weights_in_long_runs_and_spill_nothing(a, b, is_prepared):
+    cmd = gemm(a, b, of_b=as_prepared("sm_90a", b) if is_prepared else None)
+    program = roller.compile(cmd, "sm_90a", sizes=(16, 4096, 4096))
+    tile = program.parameters
+    values = tile["mac_n"] * tile["mac_k"] // program.variant.main.graphs[0].threads
+    assert len(re.findall(r"\bld\.shared|\bldmatrix", program.assembly)) < values
+    assert program.stats["spill_bytes"] == 0

@@ -62,7 +62,7 @@ def test_extreme_codes_and_blocks_of_zeros(target, side, prepared):
         np.testing.assert_array_equal(spell_out(target, values, codes, side, prepared=prepared), expected, f"{code=}")
 
 
-@pytest.mark.parametrize("kind", ["mxfp4", "mxfp8"])
+@pytest.mark.parametrize("kind", ["mxfp4", "mxfp6", "mxbf6", "mxfp8"])
 def test_few_rows_meet_weights_whose_scales_lie_on_both_sides_of_two(target, kind):
     values, codes = every_fp4_value(), np.full((LINES, BLOCKS), 127)
     codes[np.arange(0, LINES, 9), np.arange(9) % BLOCKS] = [128, 129, 142, 143, 200, 128, 250, 130, 128]
@@ -108,7 +108,7 @@ def test_code_255_is_nan_for_its_own_line_only(target, kind):
     np.testing.assert_array_equal(d, expected)
 
 
-@pytest.mark.parametrize("kind", ["mxfp8", "mxbf8", "mxfp6"])
+@pytest.mark.parametrize("kind", ["mxfp8", "mxbf8", "mxfp6", "mxbf6"])
 def test_every_finite_code_of_the_wider_types(target, kind):
     dtype = data_type(kind.removeprefix("mx"))
     values = np.nan_to_num(dtype.decode(np.arange(256) % 2**dtype.bits), nan=0, posinf=0, neginf=0).reshape(4, 64)

@@ -59,7 +59,9 @@ def test_tiny_odd_and_empty_sizes(target, kind, sizes):
         check_every_way(gemm(kind), target, sizes, rewrite_operands=rewrites)
 
 
-@pytest.mark.parametrize(("a", "b"), [("bf16", "mxfp4"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp8")])
+@pytest.mark.parametrize(
+    ("a", "b"), [("bf16", "mxfp4"), ("bf16", "mxfp6"), ("mxfp4", "mxfp4"), ("mxbf6", "mxbf6"), ("mxfp8", "mxfp8")]
+)
 @pytest.mark.parametrize("sizes", [(7, 200, 512), (300, 264, 448)])
 def test_prepared_weights(target, a, b, sizes):
     for rewrites in FOLDED_OR_NOT:
