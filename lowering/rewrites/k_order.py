@@ -6,7 +6,7 @@ The matrix unit pairs positions, not coordinates, so that reorders both.
 from roller.lowering.fragments import Digits, digits, without
 from roller.lowering.job import Read, Value
 from roller.lowering.memory_order import order_of
-from roller.lowering.rewrites.fold import BLOCK
+from roller.lowering.rewrites.survey import BLOCK
 from roller.lowering.target import MatrixInstruction
 from roller.ops.layout import Layout
 from roller.ops.types import FP4
