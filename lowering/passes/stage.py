@@ -143,14 +143,14 @@ def _stage_for_registers(kernel: KernelGraph, load: Copy) -> list[Node]:
     if not staged:
         orders = dict.fromkeys([k_first(order), order])
         options = (_best_swizzled(kernel, load, Shared(label, dtype, each)) for each in orders)
-        shared = min(options, key=lambda option: reading_cost(kernel, option, load.frame)[0])
+        _, shared = min(options, key=lambda option: option[0])
         staged = shared, fill_through(kernel, load, add_passing_frame(kernel, load, order, shared.order), shared, path)
     shared, fill = staged
     return [*fill, Copy(shared_view(kernel, shared), load.destination, load.frame)]
 
 
-def _best_swizzled(kernel: KernelGraph, load: Copy, shared: Shared) -> Shared:
-    """The swizzle under which the load's fragment reads with the fewest bank conflicts."""
+def _best_swizzled(kernel: KernelGraph, load: Copy, shared: Shared) -> tuple[float, Shared]:
+    """The swizzle under which the load's fragment reads with the fewest bank conflicts, after its cost."""
     line = kernel.target.banks * 4
     swizzles = [
         Swizzle(modulus, span) for span in (line, 2 * line) for modulus in (2, 4, 8, 16) if modulus * 16 <= span
@@ -165,7 +165,7 @@ def _best_swizzled(kernel: KernelGraph, load: Copy, shared: Shared) -> Shared:
         cost, found = reading_cost(kernel, candidate, load.frame)
         if cost < least:
             best, least, conflicts = candidate, cost, found
-    return best
+    return least, best
 
 
 def _by_box(

@@ -11,11 +11,9 @@ class Barrier:
 
     def count(self, arrivals=0, pending_bytes=0):
         """Returns the phase that was counted for."""
-        self.missing, self.pending_bytes, phase = (
-            self.missing - arrivals,
-            self.pending_bytes + pending_bytes,
-            self.phase,
-        )
+        phase = self.phase
+        self.missing -= arrivals
+        self.pending_bytes += pending_bytes
         if not (self.missing or self.pending_bytes):
             self.missing, self.phase = self.arrivals, phase + 1
         return phase

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from roller.ops.expr import round_up
 from tests.ptx.warp import LANES, TYPES, PtxError, bits_of, instruction, members, values_of
 
 _SWIZZLE_BYTES = {1: 128, 2: 64, 3: 32}  # by a descriptor's code
@@ -14,7 +15,7 @@ class Memory:
     """Bytes that start as NaN in every float type. Those outside the spans are out of bounds."""
 
     def __init__(self, spans):
-        end = -(-max(span.stop for span in spans) // 16) * 16
+        end = round_up(max(span.stop for span in spans), 16)
         self.bytes, self._is_mapped = np.full(end, 255, np.uint8), np.zeros(end + 1, bool)
         for span in spans:
             self._is_mapped[span] = True
