@@ -111,13 +111,14 @@ def main():
     }.items():
         report(name, host_microseconds(call))
 
-    inputs = [torch.randn(rows, K, device="cuda", dtype=torch.bfloat16) for rows in range(9, 16)]
-    new_m = []
-    for each in inputs:
-        start = time.perf_counter()
-        layer(each)
-        new_m.append(time.perf_counter() - start)
-    report("MXLinear, first call with a new M", statistics.median(new_m) * 1e6)
+    for name, counts in (("a new M", range(9, 16)), ("a new multiple of 8", range(24, 520, 8))):
+        times = []
+        for rows in counts:  # the median leaves out the few that compile
+            each = torch.randn(rows, K, device="cuda", dtype=torch.bfloat16)
+            start = time.perf_counter()
+            layer(each)
+            times.append(time.perf_counter() - start)
+        report(f"MXLinear, first call with {name}", statistics.median(times) * 1e6)
     for module, layers in itertools.product((layer, linear), (1, LAYERS)):
         compiled = torch.compile(torch.nn.Sequential(*[module] * layers), fullgraph=True)
         microseconds = host_microseconds(functools.partial(compiled, x), layers)

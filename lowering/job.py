@@ -237,7 +237,7 @@ class Job:
     def values(self) -> list[Value]:
         return list(inputs_first(x for write in self.writes for x in (write.value, write.when) if x))
 
-    @property
+    @cached_property
     def products(self) -> list[Product]:
         return [value for value in self.values if isinstance(value, Product)]
 

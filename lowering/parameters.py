@@ -1,7 +1,7 @@
 """Kernel parameters, under rocRoller's names. One that is left as None is chosen for each launch's sizes."""
 
 import numbers
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from roller.lowering.presets import PRESETS
@@ -105,7 +105,7 @@ class Parameters:
 
     def completed(self, **defaults: Any) -> "Parameters":
         """With these values for the ones that are not set."""
-        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+        return Parameters(**defaults | self.given)
 
     @property
     def threads(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from roller.lowering.defaults import with_defaults
+from roller.lowering.defaults.model import ROW_STEP
 from roller.lowering.defaults.products import product_clocks
 from roller.lowering.job import Job, reads_of
 from roller.lowering.parameters import Parameters
@@ -17,6 +18,7 @@ from roller.lowering.rewrites.widen import widen
 from roller.lowering.symbols import Symbols
 from roller.lowering.target import Target
 from roller.ops.errors import RollerError
+from roller.ops.expr import round_up
 
 Choice = tuple[Job, ...]  # jobs whose guards let at most one of them run
 Stage = tuple[Choice, ...]  # independent work that shares a launch
@@ -67,8 +69,12 @@ class _Planner:
             makers = tuple(replace(x, parameters=thin) if x.size("m") == job.size("m") else x for x in makers)
         return makers, job
 
+    def _rows(self, job: Job) -> int:
+        """Rounded as the model does, so that calls with whole steps of rows meet every variant."""
+        return int(round_up(self.symbols.value(job.size("m")), ROW_STEP))
+
     def _rows_per_matrix(self, job: Job) -> float:
-        return self.symbols.value(job.size("m")) / max(self.symbols.value(job.groups[1]) if job.groups else 1, 1)
+        return self._rows(job) / max(self.symbols.value(job.groups[1]) if job.groups else 1, 1)
 
     def with_slow_widening_first(self, job: Job) -> Job:
         straddles = any(x.dtype.bits == 6 for product in job.products for x in reads_of(product.b))
@@ -129,7 +135,7 @@ class _Planner:
 
     def _whole_line(self, maker: Job, parts: Folded) -> int:
         """The tile along k with which a job that folds an operand should survey it too; or 0."""
-        lines, depth = (self.symbols.value(maker.size(axis)) for axis in "mn")
+        lines, depth = self._rows(maker), self.symbols.value(maker.size("n"))
         is_sure_or_cheap = len(parts.flags) == 1 or lines * depth <= _FOLDED_EVERY_WAY
         line = 1 << (depth - 1).bit_length()
         return line if is_sure_or_cheap and line <= _LONGEST_LINE and keeps_lines_together(maker) else 0

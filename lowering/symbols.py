@@ -57,4 +57,6 @@ class Symbols(dict[str, int]):
         )
 
     def value(self, x: Index) -> int:
+        if isinstance(x, int):
+            return x
         return int(evaluate(x, {name: self[name] for name in variables(x)}))

@@ -13,6 +13,8 @@ from roller.lowering.rewrites.operands import block_of
 from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.expr import Index, round_up
 
+ROW_STEP = 8  # no tile is thinner, so all rows up to a multiple of it get one answer
+
 _CACHE_BYTES_PER_CLOCK = 40  # from L2, for each compute unit while all are busy
 _MEMORY_BYTES_PER_CLOCK = 24  # that one compute unit can draw
 _SHARED_BYTES_PER_CLOCK = 128
@@ -71,7 +73,7 @@ class Problem:
     @classmethod
     def of(cls, job: Job, target: Target, value: Callable[[Index], int], units: int) -> "Problem":
         batch, m, n, k = (max(value(job.size(axis)), 1) for axis in "bmnk")
-        m = round_up(m, 8)  # no tile is thinner, so all these rows get one answer
+        m = round_up(m, ROW_STEP)
         if job.parameters.batch_invariant:  # the same kernel for any number of rows
             batch, m = 1, 128
         return cls(job, target, units, batch, max(value(job.groups[1]), 1) if job.groups else 1, m, n, k)
@@ -157,6 +159,12 @@ class Candidate:
             return 1.02 + 0.2 * self.is_crowded
         is_cheap = not self.has_roles or (cuts_last_wave and self.sums >= 128)
         return ((1.03 if cuts_last_wave else 1.1) + 0.2 * self.is_crowded) * (1 if is_cheap else 1.045)
+
+    def least_clocks(self, problem: Problem) -> float:
+        """A quick bound on `clocks` from below: the steps of all tiles, shared out evenly."""
+        mac_m, mac_n, mac_k = self.tile
+        steps = -(-problem.m // mac_m) * -(-problem.n // mac_n) * -(-problem.k // mac_k)
+        return problem.batch * steps * self.step / problem.units
 
     def clocks(self, problem: Problem) -> float:
         (mac_m, mac_n, mac_k), (cluster_m, cluster_n) = self.tile, self.cluster

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 
 from roller.lowering.defaults.lockstep import lockstep_candidates
 from roller.lowering.defaults.model import Candidate, Problem
@@ -32,7 +32,14 @@ def product_clocks(job: Job, target: Target, symbols: Symbols) -> float:
 @lru_cache(4096)
 def _fastest(problem: Problem) -> tuple[float, Parameters]:
     problems = [replace(problem, m=rows) for rows in _ANY_ROWS] if problem.job.parameters.batch_invariant else [problem]
-    best = min(candidates(problem.job, problem.target), key=lambda each: prod(map(each.clocks, problems)))
+    rated = candidates(problem.job, problem.target)
+    bounds = [prod(map(each.least_clocks, problems)) for each in rated]
+    found = inf, 0
+    for index in sorted(range(len(rated)), key=bounds.__getitem__):
+        if bounds[index] > found[0]:
+            break
+        found = min(found, (prod(map(rated[index].clocks, problems)), index))
+    best = rated[found[1]]
     return best.clocks(problem), best.parameters
 
 

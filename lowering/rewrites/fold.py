@@ -8,7 +8,7 @@ last way is the job as it was.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -65,11 +65,13 @@ def _folds(side: Side) -> bool:
     return side.data.dtype is FP4 and scale is not None and scale.dtype is E8M0 and constant_in_blocks(scale, BLOCK)
 
 
+@lru_cache(1024)
 def _has_unit(target: Target, dtype: DataType, parameters: Parameters) -> bool:
     own = [entry for entry in target.matrix if entry.types == (dtype, dtype) and allowed(entry, parameters)]
     return bool(own) and not any(entry.scale_types for entry in own)
 
 
+@cache
 def floats(target: Target) -> Window:
     """Of the target's E5M2. Its two kinds hold the same folded values."""
     return Window(BF8_FNUZ if any(BF8_FNUZ in entry.types for entry in target.matrix) else BF8, -13, 13)
