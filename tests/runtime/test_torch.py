@@ -149,3 +149,15 @@ def rank_of_two(rank, rendezvous, layer, x, device):
 )
 def test_a_layer_sharded_over_two_ranks_matches_the_whole(layer, x, device, tmp_path):
     torch.multiprocessing.spawn(rank_of_two, (tmp_path / "rendezvous", layer, x, device), nprocs=2)
+
+
+@pytest.mark.parametrize("activations", [None, "fp4"])
+def test_after_the_manuals_warm_up_no_number_of_rows_compiles(linear, activations, monkeypatch):
+    layer = MXLinear.from_linear(linear, activations=activations)
+    x = torch.randn(72, 128, generator=torch.Generator().manual_seed(2)).bfloat16()
+    for rows in (1, *range(8, len(x) + 1, 8)):
+        layer(x[:rows])
+    monkeypatch.setattr("roller.variant_cache.launchable", lambda *_: pytest.fail("a new variant was needed"))
+    whole = layer(x)
+    for rows in range(2, len(x), 5):
+        torch.testing.assert_close(layer(x[:rows]), whole[:rows])
