@@ -34,7 +34,7 @@ def role_candidates(
         fitting = extent if extent <= widest or extent & (extent - 1) else widest
         if instruction.shape[1] != fitting and not getattr(asked, f"wave_{cols}"):
             continue
-        for groups, repeats, copies in _arrangements(extent * len(job.products), first):
+        for groups, repeats, copies in _arrangements(extent * len(job.products), first, instruction):
             x, y = (32, 4 * groups) if swapped else (128 * groups, 1)
             sizes = {"workgroup_size_x": x, "workgroup_size_y": y, "workgroup_size_z": copies if copies > 1 else None}
             tile = given.completed(**sizes, **{f"mac_{rows}": 64 * groups * repeats, f"mac_{cols}": extent})
@@ -58,12 +58,14 @@ def _sharers(job: Job, columns: int, swapped: bool) -> int:
     return 5 if columns < _THIN and stored_bytes < 0.6 else 4
 
 
-def _arrangements(columns: int, widens: bool) -> list[tuple[int, int, int]]:
+def _arrangements(columns: int, widens: bool, instruction: MatrixInstruction) -> list[tuple[int, int, int]]:
     """Warpgroups along the rows, the instructions that each repeats along them, and warpgroups along k."""
     found = [(2, 1, 1), (1, 1, 1)] + [(2, 2, 1)] * (columns == 128 and not widens)
     found += [(3, 1, 1)] * (columns == 160 and widens)
     if columns <= _NARROW:
         found += [(1, 1, 2)] + [(1, 1, 4), (2, 1, 2), (3, 1, 1), (4, 1, 1)] * widens
+    if instruction.promote_every and columns == _NARROW:  # with a second set of sums, four warpgroups would spill
+        return [(groups, repeats, copies) for groups, repeats, copies in found if groups * copies < 4]
     return found
 
 

@@ -17,14 +17,31 @@ SCALED = [("mxfp4", "mxfp4"), ("bf16", "mxfp4"), ("mxfp8", "mxfp4"), ("mxfp8", "
 LARGE = [(8192, 8192, 8192), (4096, 4096, 4096), (2048, 14336, 4096), (256, 8192, 8192)]
 FEW_ROWS = [(1, 8192, 8192), (16, 8192, 8192), (64, 8192, 8192), (16, 28672, 8192)]
 CASES = [*product(SCALED, LARGE + FEW_ROWS), *product([(kind, kind) for kind in ("fp16", "bf16", "fp8")], LARGE)]
+SHORT_OF_REGISTERS = [(1052, 4096, 4096), (1445, 5760, 2880), (5168, 1024, 8192), (280, 5760, 2880)]
+CASES += product(SCALED[:1], SHORT_OF_REGISTERS)
+
+
+def _default_program(kinds, sizes):
+    of_b = as_prepared("sm_90a", kinds[1]) if kinds in SCALED else None
+    return roller.compile(gemm(*kinds, out="bf16", of_b=of_b), "sm_90a", sizes=sizes)
+
+
+def _faults(stats):
+    return stats["spill_bytes"], stats["serialized_wgmma"], stats["ignored_setmaxnreg"]
 
 
 @pytest.mark.parametrize(("kinds", "sizes"), CASES, ids=str)
 def test_no_spills_and_no_serialised_wgmma(kinds, sizes):
-    of_b = as_prepared("sm_90a", kinds[1]) if kinds in SCALED else None
-    for kernel in roller.compile(gemm(*kinds, out="bf16", of_b=of_b), "sm_90a", sizes=sizes).kernels:
-        stats = kernel.binary.stats
-        assert (stats["spill_bytes"], stats["serialized_wgmma"], stats["ignored_setmaxnreg"]) == (0, 0, 0)
+    for kernel in _default_program(kinds, sizes).kernels:
+        assert _faults(kernel.binary.stats) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_nor_in_the_product_of_a_random_shape(seed):
+    """The kernels before it have no limit on registers: there ptxas may spill one to fit another workgroup."""
+    rng = random.Random(seed)
+    sizes = int(2 ** rng.uniform(0, 13)), 64 * rng.randint(8, 300), 64 * rng.randint(8, 300)
+    assert _faults(_default_program(SCALED[seed % len(SCALED)], sizes).stats) == (0, 0, 0)
 
 
 def test_products_that_share_a_launch_agree_on_its_workgroup_and_cluster():
