@@ -27,6 +27,7 @@ def role_candidates(
         return
     widest = (128 if instruction.promote_every else 256) // len(job.products)
     own_extent = getattr(asked, f"mac_{cols}")
+    is_free = not any(name.startswith(("mac_", "workgroup_size_")) for name in asked.given)
     takes_odd = swapped != job.writes[0].place.memory.layout.transposed  # not along the output's lines
     for extent in (
         [own_extent] if own_extent else (x for x in _WIDTHS if not x & (x - 1) or (x <= widest and takes_odd))
@@ -34,7 +35,9 @@ def role_candidates(
         fitting = extent if extent <= widest or extent & (extent - 1) else widest
         if instruction.shape[1] != fitting and not getattr(asked, f"wave_{cols}"):
             continue
-        for groups, repeats, copies in _arrangements(extent * len(job.products), first, instruction):
+        for groups, repeats, copies in _arrangements(extent * len(job.products), first):
+            if first and is_free and _would_spill(instruction, extent * len(job.products), groups * copies):
+                continue
             x, y = (32, 4 * groups) if swapped else (128 * groups, 1)
             sizes = {"workgroup_size_x": x, "workgroup_size_y": y, "workgroup_size_z": copies if copies > 1 else None}
             tile = given.completed(**sizes, **{f"mac_{rows}": 64 * groups * repeats, f"mac_{cols}": extent})
@@ -43,6 +46,11 @@ def role_candidates(
             if first and is_smallest and (sharing := _sharers(job, extent, swapped)):
                 crowded = tile.completed(workgroups_per_cu=sharing)
                 yield from _pipelined(job, instruction, crowded, "a" if swapped else "b")
+
+
+def _would_spill(instruction: MatrixInstruction, columns: int, warpgroups: int) -> bool:
+    """Of a tile that widens an operand, and so holds it beside the sums and those that are being promoted."""
+    return bool(instruction.promote_every) and (columns, warpgroups) in ((48, 4), (64, 4), (256, 1))
 
 
 def _sharers(job: Job, columns: int, swapped: bool) -> int:
@@ -58,14 +66,12 @@ def _sharers(job: Job, columns: int, swapped: bool) -> int:
     return 5 if columns < _THIN and stored_bytes < 0.6 else 4
 
 
-def _arrangements(columns: int, widens: bool, instruction: MatrixInstruction) -> list[tuple[int, int, int]]:
+def _arrangements(columns: int, widens: bool) -> list[tuple[int, int, int]]:
     """Warpgroups along the rows, the instructions that each repeats along them, and warpgroups along k."""
     found = [(2, 1, 1), (1, 1, 1)] + [(2, 2, 1)] * (columns == 128 and not widens)
     found += [(3, 1, 1)] * (columns == 160 and widens)
     if columns <= _NARROW:
         found += [(1, 1, 2)] + [(1, 1, 4), (2, 1, 2), (3, 1, 1), (4, 1, 1)] * widens
-    if instruction.promote_every and columns == _NARROW:  # with a second set of sums, four warpgroups would spill
-        return [(groups, repeats, copies) for groups, repeats, copies in found if groups * copies < 4]
     return found
 
 

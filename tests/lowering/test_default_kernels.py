@@ -17,7 +17,9 @@ SCALED = [("mxfp4", "mxfp4"), ("bf16", "mxfp4"), ("mxfp8", "mxfp4"), ("mxfp8", "
 LARGE = [(8192, 8192, 8192), (4096, 4096, 4096), (2048, 14336, 4096), (256, 8192, 8192)]
 FEW_ROWS = [(1, 8192, 8192), (16, 8192, 8192), (64, 8192, 8192), (16, 28672, 8192)]
 CASES = [*product(SCALED, LARGE + FEW_ROWS), *product([(kind, kind) for kind in ("fp16", "bf16", "fp8")], LARGE)]
-CASES += [(("mxfp4", "mxfp4"), (280, 5760, 2880)), (("fp8", "fp8"), (194, 5760, 21952))]  # the tightest for registers
+# The tightest for registers.
+CASES += product(SCALED[:1], [(130, 9664, 4288), (280, 5760, 2880), (501, 832, 22912)])
+CASES += [(("fp8", "fp8"), (194, 5760, 21952))]
 
 
 def _default_program(kinds, sizes):
