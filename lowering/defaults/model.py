@@ -163,7 +163,7 @@ class Candidate:
     def least_clocks(self, problem: Problem) -> float:
         """A quick bound on `clocks` from below: the steps of all tiles, shared out evenly."""
         mac_m, mac_n, mac_k = self.tile
-        steps = -(-problem.m // mac_m) * -(-problem.n // mac_n) * -(-problem.k // mac_k)
+        steps = ceil(problem.m / mac_m) * ceil(problem.n / mac_n) * ceil(problem.k / mac_k)
         return problem.batch * steps * self.step / problem.units
 
     def clocks(self, problem: Problem) -> float:

@@ -38,7 +38,7 @@ def test_no_spills_and_no_serialised_wgmma(kinds, sizes):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_shape_spills_two_registers_at_most(seed):
+def test_random_shapes_spill_two_registers_at_most(seed):
     """Some tiles keep an index or an address on the stack while the K loop runs."""
     rng = random.Random(seed)
     sizes = int(2 ** rng.uniform(0, 13)), 64 * rng.randint(8, 300), 64 * rng.randint(8, 300)
