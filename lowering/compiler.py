@@ -4,13 +4,14 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 from roller.lowering import toolchain
 from roller.lowering.amd.machine import AmdMachine
 from roller.lowering.control import Copy, Multiply, find
 from roller.lowering.cut import cut
+from roller.lowering.economy import ECONOMIES, Economy
 from roller.lowering.emit.emitter import Emitter, Part
 from roller.lowering.explaining import explain
 from roller.lowering.job import Job, Memory, Workspace
@@ -131,9 +132,11 @@ def specialise(command: Command, target: Target, parameters: Parameters, call: C
     return Specialisation(target.name, plan(cut(command, call, symbols, parameters), target, symbols))
 
 
-def run_passes(job: Job, target: Target, passes: Sequence[Pass] = PASSES) -> list[tuple[str, KernelGraph]]:
+def run_passes(
+    job: Job, target: Target, passes: Sequence[Pass] = PASSES, economy: Economy = Economy.NONE
+) -> list[tuple[str, KernelGraph]]:
     """The kernel graph after each pass. ROLLER_VERIFY=1 checks each, as the tests do."""
-    steps = [("translate", translate(job, target))]
+    steps = [("translate", replace(translate(job, target), economy=economy))]
     for step in passes:
         steps.append((step.__name__, step(steps[-1][1])))
         if os.environ.get("ROLLER_VERIFY"):
@@ -149,17 +152,35 @@ def lower(
     passes: Sequence[Pass] = PASSES,
 ) -> Variant:
     target = TARGETS[specialisation.target]
-    kernels = tuple(_kernel(stage, target, assemble, keep_steps, passes) for stage in specialisation.stages)
+    build = partial(_kernel, target, cache(assemble), keep_steps, passes)
+    economies = ECONOMIES if target.vendor == "nvidia" else ECONOMIES[:1]
+    kernels = tuple(_soundest(build(stage, x) for x in economies) for stage in specialisation.stages)
     graphs = [graph for kernel in kernels for graph in kernel.graphs]
     workspaces = (workspace for graph in graphs for workspace in graph.job.workspaces + graph.scratch)
     return Variant(command, target, kernels, _temporaries(workspaces))
 
 
-def _kernel(stage: Stage, target: Target, assemble: Assemble, keep_steps: bool, passes: Sequence[Pass]) -> Kernel:
+def _soundest(attempts: Iterable[Kernel]) -> Kernel:
+    """The first that has registers enough, or else the one that lacks them least."""
+
+    def shortage(kernel: Kernel) -> tuple[int, int]:
+        return kernel.binary.stats.get("serialized_wgmma", 0), kernel.binary.stats.get("spills", 0)
+
+    tried = []
+    for kernel in attempts:
+        if not any(shortage(kernel)):
+            return kernel
+        tried.append(kernel)
+    return min(tried, key=shortage)
+
+
+def _kernel(
+    target: Target, assemble: Assemble, keep_steps: bool, passes: Sequence[Pass], stage: Stage, economy: Economy
+) -> Kernel:
     parts, histories = [], []
     first: Index = 0
     for choice in stage:
-        own = [run_passes(job, target, passes) for job in choice]
+        own = [run_passes(job, target, passes, economy) for job in choice]
         graphs = [steps[-1][1] for steps in own]
         alone = len(stage) == len(choice) == 1
         parts += [Part(graph, first, None if alone else first + graph.workgroups) for graph in graphs]

@@ -8,6 +8,7 @@ import networkx as nx
 
 from roller.lowering.control import Body, Loop, Node, every, find, rewrite
 from roller.lowering.coordinates import CoordinateGraph, Walk
+from roller.lowering.economy import Economy
 from roller.lowering.fragments import Digits, Fragment, count, digits
 from roller.lowering.job import Job, Workspace
 from roller.lowering.parameters import Parameters
@@ -32,6 +33,7 @@ class KernelGraph:
     workgroups: Index = 1
     threads: int = 0  # that compute; producer waves come on top
     producer_waves: int = 0
+    economy: Economy = Economy.NONE
 
     def edited(self, **changes: Any) -> "KernelGraph":
         """A copy that a pass may change."""

@@ -12,7 +12,7 @@ from roller.lowering.job import Job, reads_of
 from roller.lowering.parameters import Parameters
 from roller.lowering.rewrites.fold import INTEGERS, Folded, Window, can_fold, can_fold_to_integers, floats, fold
 from roller.lowering.rewrites.interleave import interleave
-from roller.lowering.rewrites.relayout import converted_first, relayout
+from roller.lowering.rewrites.relayout import FEW_ROWS, converted_first, relayout
 from roller.lowering.rewrites.survey import keeps_lines_together, survey_read_by, with_own_survey
 from roller.lowering.rewrites.widen import widen
 from roller.lowering.symbols import Symbols
@@ -33,7 +33,6 @@ _LONGEST_LINE = 32768  # that one workgroup can hold in registers
 _FOLDED_EVERY_WAY = 2**22  # values of an operand, up to which that is quicker than waiting for the flags
 _SURVEY_CLOCKS = 6000  # by which the kernels before a folded product outlast one that widens its rows
 _ALWAYS_FOLDS = 2**36  # multiply-adds, from which those kernels are never the greater cost
-_FOLDS_FROM = 64  # with no more rows or columns than this, reading the weights is all the work
 
 
 def plan(jobs: list[Job], target: Target, symbols: Symbols) -> tuple[Stage, ...]:
@@ -64,7 +63,7 @@ class _Planner:
         converters, job = converted_first(widen(job, self.target), self.target)
         makers, job = relayout(with_defaults(job, self.target, self.symbols), self.target)
         makers += converters
-        if job.parameters.number("mac_m") <= _FOLDS_FROM:  # few rows: thin tiles end sooner
+        if job.parameters.number("mac_m") <= FEW_ROWS:  # few rows: thin tiles end sooner
             thin = Parameters(mac_m=1, mac_n=_THIN_TILE)
             makers = tuple(replace(x, parameters=thin) if x.size("m") == job.size("m") else x for x in makers)
         return makers, job
@@ -86,7 +85,7 @@ class _Planner:
     def is_worth_folding(self, job: Job) -> bool:
         batch, cols, depth = (self.symbols.value(job.size(axis)) for axis in "bnk")
         rows = self._rows_per_matrix(job)
-        if min(rows, cols) <= _FOLDS_FROM or depth * batch == 0:
+        if min(rows, cols) <= FEW_ROWS or depth * batch == 0:
             return False
         # The model is fitted to such kernels on Hopper only. Parameters may suit just one of the two ways.
         if not self.target.producer_waves or job.parameters.given or rows * cols * depth > _ALWAYS_FOLDS:

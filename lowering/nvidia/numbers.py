@@ -90,7 +90,9 @@ class NvidiaNumbers(Numbers):
         """One product copies each value to where bf16 has its sign, and to where its exponent ends."""
         code, bits = self.code, dtype.bits
         (word, bit), (other, other_bit) = (word_at(code, piece) for piece in pair)
-        if other != word or other_bit != bit + 16 or dtype is not FP4:
+        if other == word and other_bit == bit + 4 and dtype is FP4:
+            word, bit = code.op("mul", code_of(code, pair[0], 8), 1 | 1 << 12), 0
+        elif other != word or other_bit != bit + 16 or dtype is not FP4:
             low, high = (code_of(code, piece, bits) for piece in pair)
             word, bit = code.op("or", low, code.op("shl", high, 16)), 0
         codes = code.op("and", code.op("lshr", word, bit // 8 * 8), ((1 << bits) - 1) * _HALVES << bit % 8)

@@ -5,11 +5,28 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-from roller.lowering.control import Barrier, Body, Combine, Compute, Copy, If, Node, View, rewrite_bodies, substitute
+from roller.lowering.control import (
+    Barrier,
+    Body,
+    Combine,
+    Compute,
+    Copy,
+    If,
+    Loop,
+    Multiply,
+    Node,
+    Recount,
+    Register,
+    View,
+    find,
+    rewrite_bodies,
+    substitute,
+)
 from roller.lowering.demand import Demand
+from roller.lowering.economy import Economy
 from roller.lowering.fragments import count, mask_of, without
-from roller.lowering.kernel_graph import OUTPUT, KernelGraph
-from roller.lowering.passes.order_asynchronous import order_asynchronous, sparing_registers
+from roller.lowering.kernel_graph import OUTPUT, KernelGraph, is_k_loop
+from roller.lowering.passes.order_asynchronous import order_asynchronous
 from roller.lowering.passes.order_lockstep import order_lockstep
 from roller.lowering.passes.order_promoting import with_first_turn
 from roller.lowering.passes.shortcuts import skipping_masked_loads
@@ -21,11 +38,26 @@ _EARLY_REGISTERS = 72
 
 def order(kernel: KernelGraph) -> KernelGraph:
     if kernel.producer_waves:
-        kernel = kernel.with_k_loop(partial(order_asynchronous, kernel))
-        kernel = with_first_turn(replace(kernel, body=rewrite_bodies(kernel.body, partial(sparing_registers, kernel))))
+        kernel = with_first_turn(kernel.with_k_loop(partial(order_asynchronous, kernel)))
     else:
         kernel = kernel.with_k_loop(partial(order_lockstep, kernel) if kernel.job.products else skipping_masked_loads)
+    if _is_short_of_registers(kernel):
+        kernel = replace(kernel, body=rewrite_bodies(kernel.body, _recounting))
     return replace(kernel, body=rewrite_bodies(kernel.body, lambda body: _in_pieces(kernel, body)))
+
+
+def _is_short_of_registers(kernel: KernelGraph) -> bool:
+    promotes = any(isinstance(x.a, Register) and x.overwrites for x in find(kernel.body, Multiply))
+    is_tight = bool(kernel.producer_waves) and (promotes or kernel.parameters.streams)
+    return is_tight or Economy.LATE_INDICES in kernel.economy
+
+
+def _recounting(body: Body) -> Body:
+    """Keeps the addresses around a K loop out of it."""
+    for end, node in enumerate(body, 1):
+        if isinstance(node, Loop) and is_k_loop(node):
+            return Recount(), *body[:end], Recount(), *body[end:]
+    return body
 
 
 def _in_pieces(kernel: KernelGraph, body: Body) -> Iterator[Node]:

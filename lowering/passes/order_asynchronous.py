@@ -12,7 +12,6 @@ from roller.lowering.control import (
     Multiply,
     Node,
     Pin,
-    Recount,
     Register,
     Release,
     Settle,
@@ -21,8 +20,9 @@ from roller.lowering.control import (
     substitute,
 )
 from roller.lowering.demand import Demand
+from roller.lowering.economy import Economy
 from roller.lowering.fragments import Digits, leading, mask_of, without
-from roller.lowering.kernel_graph import OUTPUT, KernelGraph, is_k_loop
+from roller.lowering.kernel_graph import OUTPUT, KernelGraph
 from roller.lowering.passes.order_promoting import promoting
 from roller.lowering.passes.shortcuts import with_shortcuts
 
@@ -55,7 +55,13 @@ def order_asynchronous(kernel: KernelGraph, loop: Loop) -> Body:
     loads = tuple(node for nodes in reads for node in nodes if isinstance(node, Copy))
     conversions = [[node for node in nodes if not isinstance(node, Copy)] for nodes in reads]
     looks_ahead = bool(loads) and all(conversions)
+    late: Body = ()
+    if looks_ahead and Economy.SHORT_LOOKAHEAD in kernel.economy:  # scales stay early: they decide the shortcut
+        data = {node.reads[0][0].name for node in conversions[1]}
+        late = tuple(node for node in reads[1] if isinstance(node, Copy) and node.writes[0][0].name in data)
+        loads = tuple(node for node in loads if node not in late)
     conversions = with_shortcuts(kernel, conversions)
+    conversions[0] += late
     body: list[Node] = [] if looks_ahead else [wait]
     for number, batch in enumerate(batches):
         body += conversions[number] if looks_ahead else reads[number]
@@ -68,15 +74,6 @@ def order_asynchronous(kernel: KernelGraph, loop: Loop) -> Body:
     runs = (loop.start, loop.stop)
     first = [If(runs, substitute((wait, *loads), {"k.tile": loop.start}))] * looks_ahead
     return *first, replace(loop, body=(*body, advance)), Settle(0), Pin(sums), If(runs, (previous,))
-
-
-def sparing_registers(kernel: KernelGraph, body: Body) -> Body:
-    """Keeps the addresses around a K loop out of it, if promotion or Stream-K leaves no registers for them."""
-    for end, node in enumerate(body, 1):
-        multiplies = find(node.body, Multiply) if isinstance(node, Loop) and is_k_loop(node) else []
-        if any((isinstance(one.a, Register) and one.overwrites) or kernel.parameters.streams for one in multiplies):
-            return Recount(), *body[:end], Recount(), *body[end:]
-    return body
 
 
 def _batches(multiplies: list[Multiply], together: Digits, apart: bool) -> list[list[Multiply]]:

@@ -28,6 +28,7 @@ from roller.lowering.control import (
     substitute,
 )
 from roller.lowering.demand import Demand
+from roller.lowering.economy import Economy
 from roller.lowering.fragments import along
 from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.passes.lookahead import one_step_on
@@ -37,7 +38,7 @@ from roller.ops.expr import Index
 def promoting(kernel: KernelGraph, loop: Loop, demand: Demand, batches: list[list[Multiply]]) -> Body:
     (wait,), (release,), (advance,) = find(loop.body, Await), find(loop.body, Release), find(loop.body, Let)
     reads = [demand.take_inputs(batch) for batch in batches]
-    looks_ahead = bool(reads[0]) and wait.ring.stages > 1
+    looks_ahead = bool(reads[0]) and wait.ring.stages > 1 and Economy.SHORT_LOOKAHEAD not in kernel.economy
     early, moves = one_step_on(loop, reads[0], list(chain(*reads[1:], *batches)))
     next_wait, loads = replace(wait, step=wait.step + 1), [node for node in early if isinstance(node, Copy)]
 

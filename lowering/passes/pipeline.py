@@ -29,6 +29,7 @@ from roller.lowering.control import (
     find,
     rewrite,
 )
+from roller.lowering.economy import Economy
 from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.matching import instruction_of
 from roller.lowering.passes.head_start import head_start
@@ -140,7 +141,7 @@ def even_share(kernel: KernelGraph) -> int:
 
 
 def _lacks_registers(kernel: KernelGraph) -> bool:
-    return 2 * kernel.sums + 48 > even_share(kernel)
+    return 2 * kernel.sums + 48 > even_share(kernel) or Economy.MORE_REGISTERS in kernel.economy
 
 
 def _register_shares(kernel: KernelGraph, only_boxes: bool) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from roller.lowering.control import Arrive, Body, Compute, Copy, If, Let, Loop, Multiply, Node, Register, View, find
+from roller.lowering.economy import Economy
 from roller.lowering.job import Job, Memory, Workspace
 from roller.lowering.kernel_graph import OUTPUT, WORKGROUP, KernelGraph
 from roller.lowering.matching import instruction_of, sums_held
@@ -87,9 +88,9 @@ def share_k(
         slots, slot = teams * 2, lambda sharer: sharer * 2 + minimum(patch - start_of_team(sharer) // steps, 1)
     position = kernel.body.index(loop)
     work = (*kernel.body[:position], replace(loop, start=begin, stop=end))
-    work += _gather(kernel, kernel.body[position + 1 :], streamed, slots, slot)
+    gather = _gather(kernel, kernel.body[position + 1 :], streamed, slots, slot)
     if splits > 1:
-        return teams, (*streaming, *on_patch(work))
+        return teams, (*streaming, *on_patch(work + gather))
     item, shared_items = kernel.declare("item", 2**31), kernel.declare("shared_items", 2**30)
     whole_items = (patches - streamed) // teams
     whole_first = parameters.stream_k in ("two_tile_dp_first", "last_wave")
@@ -97,18 +98,26 @@ def share_k(
         Let(patch, start_of_team(team) // steps + item - (whole_items if whole_first else 0)),
         Let(begin, maximum(start_of_team(team) - start_of_patch(patch), 0)),
         Let(end, minimum(start_of_team(team + 1) - start_of_patch(patch), loop.stop)),
+    )
+    whole: Body = (
+        Let(patch, streamed + (item - (0 if whole_first else shared_items)) * teams + team),
+        Let(begin, 0),
+        Let(end, loop.stop),
+    )
+    sharing = (
         Let(first, start_of_patch(patch) // share),
         Let(sharers, (start_of_patch(patch) + steps - 1) // share - first + 1),
     )
-    whole = (
-        Let(patch, streamed + (item - (0 if whole_first else shared_items)) * teams + team),
-        *(Let(variable, value) for variable, value in ((begin, 0), (end, loop.stop), (first, team), (sharers, 1))),
-    )
+    alone = (Let(first, team), Let(sharers, 1))
+    if Economy.LATE_INDICES in kernel.economy:
+        work += (If((patch, streamed), sharing, alone),)
+    else:
+        streaming, whole = streaming + sharing, whole + alone
     choose = If((item, whole_items), whole, streaming) if whole_first else If((item, shared_items), streaming, whole)
     touched = ceil_div(start_of_team(team + 1), steps) - start_of_team(team) // steps
     return teams, (
         Let(shared_items, maximum(touched, 0)),
-        Loop(item, 0, shared_items + whole_items, (choose, *on_patch(work))),
+        Loop(item, 0, shared_items + whole_items, (choose, *on_patch(work + gather))),
     )
 
 

@@ -17,6 +17,8 @@ from roller.lowering.rewrites.operands import block_of, stored_first
 from roller.lowering.target import Target
 from roller.ops.layout import Layout
 
+FEW_ROWS = 64  # with no more rows or columns than this, reading the weights is all the work
+
 
 @lru_cache(1024)
 def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
@@ -33,13 +35,26 @@ def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
     in_registers = getattr(job.products[0], "b" if columns == "a" else "a")
     reorders = job.parameters.number("mac_k") % 128 == 0 and not everything
     layout = matching_layout(in_registers, instruction_of(job, target)) if reorders else AS_IT_COMES
+    makers, rewritten = _fetchable(job, target, dict.fromkeys(computed, layout))
+    if not computed and converted == ["a"] and layout != AS_IT_COMES:
+        # Unless k is reordered, the weights are read a byte at a time. That is slow enough to pay for a launch only
+        # where values straddle bytes, but few rows can join a launch that is there anyway.
+        straddles = any(x.dtype.bits == 6 for x in reads_of(in_registers))
+        if straddles or (makers and job.parameters.number("mac_m") <= FEW_ROWS):
+            return _fetchable(job, target, {product.a: layout for product in job.products})
+    return makers, rewritten
+
+
+def _fetchable(job: Job, target: Target, first: Mapping[Value, tuple[Layout, int]]) -> tuple[tuple[Job, ...], Job]:
+    """Rewrites the operands in `first`, and then whatever the copy engine still cannot fetch."""
     # The copy engine is slow to make up lines that lie outside their tensor.
-    makers, job = _rewritten(job, dict.fromkeys(computed, layout), 0, in_tiles=not job.groups)
+    makers, job = _rewritten(job, first, 0, in_tiles=not job.groups)
     unfetched = _unfetched(job, target)
     operands = [
         x
         for product in job.products
-        for side in {"a", "b"} - asked
+        for side in "ab"
+        if not getattr(job.parameters, f"load_path_{side}")
         for x in reads_of(getattr(product, side))
         if "k" in x.place.axes and x.place.memory.label in unfetched
         if x.dtype.bits != 6  # no layout lets the copy engine fetch those

@@ -22,8 +22,8 @@ CASES += product(SCALED[:1], [(130, 9664, 4288), (280, 5760, 2880), (501, 832, 2
 CASES += [(("fp8", "fp8"), (194, 5760, 21952))]
 
 
-def _default_program(kinds, sizes):
-    of_b = as_prepared("sm_90a", kinds[1]) if kinds in SCALED else None
+def _default_program(kinds, sizes, is_prepared=True):
+    of_b = as_prepared("sm_90a", kinds[1]) if is_prepared and kinds[1].startswith("mx") else None
     return roller.compile(gemm(*kinds, out="bf16", of_b=of_b), "sm_90a", sizes=sizes)
 
 
@@ -37,15 +37,29 @@ def test_no_spills_and_no_serialised_wgmma(kinds, sizes):
         assert _faults(kernel.binary.stats) == (0, 0, 0)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_shapes_spill_two_registers_at_most(seed):
-    """Some tiles keep an index or an address on the stack while the K loop runs."""
+@pytest.mark.parametrize("seed", range(14))
+def test_nor_with_a_random_shape_and_plain_or_prepared_weights(seed):
     rng = random.Random(seed)
     sizes = int(2 ** rng.uniform(0, 13)), 64 * rng.randint(8, 300), 64 * rng.randint(8, 300)
-    for kernel in _default_program(SCALED[seed % len(SCALED)], sizes).kernels:
-        spill_bytes, *others = _faults(kernel.binary.stats)
-        assert spill_bytes <= 8
-        assert not any(others)
+    kinds = [*SCALED, ("bf16", "mxfp8"), ("bf16", "mxfp6"), ("fp16", "mxfp4")][seed // 2]
+    for kernel in _default_program(kinds, sizes, is_prepared=seed % 2).kernels:
+        assert _faults(kernel.binary.stats) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "sizes", "is_prepared"),
+    [
+        (("bf16", "mxfp4"), (467, 1792, 1152), False),
+        (("mxfp4", "mxfp4"), (199, 20096, 17280), True),
+        (("mxfp4", "mxfp4"), (1709, 13632, 1088), True),
+        (("bf16", "mxfp6"), (113, 22336, 2304), False),
+        (("mxfp4", "mxfp4"), (250, 3392, 17088), False),
+    ],
+    ids=str,
+)
+def test_nor_where_the_first_attempt_runs_out_of_registers(kinds, sizes, is_prepared):
+    for kernel in _default_program(kinds, sizes, is_prepared).kernels:
+        assert _faults(kernel.binary.stats) == (0, 0, 0)
 
 
 def test_products_that_share_a_launch_agree_on_its_workgroup_and_cluster():

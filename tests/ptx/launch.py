@@ -6,9 +6,11 @@ so it finds no missing wait: that is for the verifier and the GPU tests.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+import roller
 from roller.lowering.variant import Integer, Pointer, ScalarBits
 from roller.runtime import staging
 from roller.runtime.scratch import Arrangement
@@ -97,3 +99,10 @@ def _run(listings, schedule, outputs):
         raise PtxError("the kernels did not leave their counters zero")
     for name in operands.keys() - binding.interface.command.inputs:
         operands[name].memory[:] = memory.bytes[spans[name]][: operands[name].memory.size]
+
+
+def interpreted(cmd, edit=str, **parameters):
+    """A program that runs on the interpreter, as on a GPU with four multiprocessors."""
+    program = roller.compile(cmd, "sm_90a", **parameters)
+    program.home, program.run_staged = Interpreter(4, edit), partial(run_interpreted, program)
+    return program

@@ -5,20 +5,12 @@ from functools import partial
 
 import pytest
 
-import roller
 from roller.testing import check
 from tests.lowering.gemms import as_prepared, check_every_way, gemm
-from tests.ptx.launch import Interpreter, run_interpreted
+from tests.ptx.launch import interpreted
 from tests.ptx.warp import PtxError
 
-FEW_UNITS = 4
 LARGE_TILE = {"mac_m": 128, "mac_n": 256}
-
-
-def interpreted(cmd, edit=str, **parameters):
-    program = roller.compile(cmd, "sm_90a", **parameters)
-    program.home, program.run_staged = Interpreter(FEW_UNITS, edit), partial(run_interpreted, program)
-    return program
 
 
 @pytest.mark.parametrize(

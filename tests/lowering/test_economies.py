@@ -1,0 +1,39 @@
+"""What a kernel does to save registers changes no bit of its results."""
+
+import numpy as np
+import pytest
+
+import roller
+from roller.lowering import compiler
+from roller.lowering.economy import ECONOMIES
+from roller.testing import check
+from tests.lowering.gemms import gemm
+from tests.ptx.launch import interpreted
+
+CASES = [
+    (("bf16", "mxfp4"), (13, 136, 1056), {"mac_m": 16, "mac_n": 64, "mac_k": 512, "workgroup_size_z": 2}),
+    (("bf16", "mxfp8"), (70, 136, 416), {"mac_m": 48, "mac_n": 128, "stream_k": "two_tile", "num_wgs": 3}),
+    (("mxfp4", "mxfp4"), (70, 136, 416), {"mac_m": 256, "mac_n": 128, "stream_k": "last_wave", "num_wgs": 3}),
+]
+
+
+def assert_same_bits(monkeypatch, make_program, sizes):
+    outputs, codes = [], set()
+    for economy in (ECONOMIES[0], ECONOMIES[-1]):
+        monkeypatch.setattr(compiler, "ECONOMIES", (economy,))
+        checked = check(make_program(), sizes=sizes)
+        outputs.append(checked.outputs["D"])
+        codes.add(checked.program.variants[0].main.binary.assembly)
+    assert len(codes) == 2
+    np.testing.assert_array_equal(*outputs)
+
+
+@pytest.mark.targets("sm_90a")
+@pytest.mark.parametrize(("kinds", "sizes", "parameters"), CASES, ids=str)
+def test_on_a_gpu(monkeypatch, target, kinds, sizes, parameters):
+    assert_same_bits(monkeypatch, lambda: roller.compile(gemm(*kinds), target, **parameters), sizes)
+
+
+@pytest.mark.parametrize(("kinds", "sizes", "parameters"), CASES, ids=str)
+def test_interpreted(monkeypatch, kinds, sizes, parameters):
+    assert_same_bits(monkeypatch, lambda: interpreted(gemm(*kinds), **parameters), sizes)
