@@ -69,6 +69,7 @@ PRODUCTS = {
     "mxfp6": partial(scaled, a="fp6", b="fp6"),
     "blocks-of-16": partial(scaled, a="fp4", b="fp4", block=16, scale_type="e4m3"),
     "plain-weights": partial(scaled, a=None, b="fp4", prepare=lambda *parts: parts),
+    "fp16-mxfp4": lambda x, w: scaled(x.half(), w, None, "fp4"),
     "quantize-a": lambda x, w: partial(scaled(x, w, None, "fp4"), quantize_a="fp4"),
     "swiglu-mlp": mlp,  # three products
     "MXLinear": lambda x, w: partial(MXLinear.from_linear(linear(w)), x),

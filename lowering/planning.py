@@ -10,7 +10,7 @@ from roller.lowering.defaults.model import ROW_STEP
 from roller.lowering.defaults.products import product_clocks
 from roller.lowering.job import Job, reads_of
 from roller.lowering.parameters import Parameters
-from roller.lowering.rewrites.fold import INTEGERS, Folded, Window, can_fold, can_fold_to_integers, floats, fold
+from roller.lowering.rewrites.fold import INTEGERS, Folded, Window, can_fold_to_integers, float_window, fold
 from roller.lowering.rewrites.interleave import interleave
 from roller.lowering.rewrites.relayout import FEW_ROWS, converted_first, relayout
 from roller.lowering.rewrites.survey import keeps_lines_together, survey_read_by, with_own_survey
@@ -43,11 +43,8 @@ def plan(jobs: list[Job], target: Target, symbols: Symbols) -> tuple[Stage, ...]
         if not job.products:  # where there are products, the parameters are theirs
             job = replace(job, parameters=Parameters()) if has_products else job
             stages.append(planner.side_by_side([interleave(job)]))
-        elif can_fold(job, target) and planner.is_worth_folding(job):
-            stages += planner.folded(job)
         else:
-            earlier, job = planner.product(planner.with_slow_widening_first(job))
-            stages += [planner.side_by_side(earlier), ((job,),)]
+            stages += planner.with_products(job)
     return tuple(stage for stage in stages if stage)
 
 
@@ -57,6 +54,17 @@ class _Planner:
 
     def side_by_side(self, jobs: Iterable[Job]) -> Stage:
         return tuple((with_defaults(job, self.target, self.symbols),) for job in jobs)
+
+    def with_products(self, job: Job) -> list[Stage]:
+        window = float_window(job, self.target)
+        if window and self.is_worth_folding(job, window):
+            try:
+                return self.folded(job, window)
+            except RollerError:  # what was asked may suit only the wider unit
+                if not job.parameters.given:
+                    raise
+        earlier, job = self.product(self.with_slow_widening_first(job))
+        return [self.side_by_side(earlier), ((job,),)]
 
     def product(self, job: Job) -> tuple[tuple[Job, ...], Job]:
         """The jobs that rewrite a product's operands, and the product's own."""
@@ -82,26 +90,29 @@ class _Planner:
             return replace(job, parameters=Parameters(rewrite_operands="all"))
         return job
 
-    def is_worth_folding(self, job: Job) -> bool:
+    def is_worth_folding(self, job: Job, window: Window) -> bool:
         batch, cols, depth = (self.symbols.value(job.size(axis)) for axis in "bnk")
         rows = self._rows_per_matrix(job)
-        if min(rows, cols) <= FEW_ROWS or depth * batch == 0:
+        is_thin = min(rows, cols) <= FEW_ROWS
+        # Unfolded, fp16 takes an fp32 unit, which even few rows keep busy.
+        if (is_thin and window.dtype.bits == 8) or rows * cols * depth * batch == 0:
             return False
-        # The model is fitted to such kernels on Hopper only. Parameters may suit just one of the two ways.
-        if not self.target.producer_waves or job.parameters.given or rows * cols * depth > _ALWAYS_FOLDS:
-            return True
-        ways = (fold(job, (floats(self.target),)).ways[0], job)
+        # Parameters may suit just one of the two ways. For 8-bit ones, the model is fitted on Hopper only.
+        is_rated = not job.parameters.given and (self.target.producer_waves or window.dtype.bits > 8)
+        if not is_rated or rows * cols * depth > _ALWAYS_FOLDS:
+            return not is_thin
+        ways = (fold(job, (window,)).ways[0], job)
         folded, widened = (product_clocks(widen(way, self.target), self.target, self.symbols) for way in ways)
         return folded + _SURVEY_CLOCKS < widened
 
-    def folded(self, job: Job) -> list[Stage]:
+    def folded(self, job: Job, floats: Window) -> list[Stage]:
         if can_fold_to_integers(job, self.target, self.symbols.value(job.size("k"))):
             with suppress(RollerError):  # the integer unit has fewer shapes than can be asked for
-                return self._ways(job, (INTEGERS, floats(self.target)))
-        return self._ways(job, (floats(self.target),))
+                return self._ways(job, (INTEGERS, floats))
+        return self._ways(job, (floats,))
 
     def _ways(self, job: Job, windows: tuple[Window, ...]) -> list[Stage]:
-        """All ways share a launch. The one in 8-bit floats comes first, and chooses the workgroup and the cluster."""
+        """All ways share a launch. The one in folded floats comes first, and chooses the workgroup and the cluster."""
         parts = fold(job, windows)
         first: dict[Job, list[Job]] = {survey: [] for survey in parts.surveys}  # makers that stand in for each
         guarded: dict[Job, list[Job]] = {}
@@ -116,7 +127,7 @@ class _Planner:
                     guarded[own].append(parts.making_for(way, maker))
             return own
 
-        rewrites = "all" if self._rows_per_matrix(job) >= _FOLDS_ONCE_FROM else None
+        rewrites = "all" if windows[-1].dtype.bits == 8 and self._rows_per_matrix(job) >= _FOLDS_ONCE_FROM else None
         ways = [planned(-2, job.parameters.completed(rewrite_operands=rewrites))]
         chosen = ways[0].parameters.completed(**dict.fromkeys(_OF_THE_LAUNCH, 1)).given
         tile = {name: value for name, value in chosen.items() if name not in _OF_ONE_UNIT}

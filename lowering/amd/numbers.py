@@ -26,17 +26,18 @@ class AmdNumbers(Numbers):
         source, scales = dtypes[0], list(dtypes[1:])
         if op.startswith(TRADE):
             return self._traded(operands[0], source.bits, [int(word) for word in op.split()[1:]])
-        if source is FP4 and (op == "fold" or (op == "convert" and result in self._names)):
+        if source is FP4 and result.bits == 8 and (op == "fold" or (op == "convert" and result in self._names)):
             shifts = operands[1] if op == "fold" else [None] * len(operands[0])
             return [self._looked_up(x, result, shift) for x, shift in zip(operands[0], shifts, strict=True)]
         is_exact = (op, scales) in (("mul", [E8M0]), ("convert", [])) and source.is_float and source.bits <= 8
-        if not (is_exact and result is BF16 and len(operands[0]) % 2 == 0):
+        is_wide = (is_exact and result is BF16) or (op == "fold" and operands[1][::2] == operands[1][1::2])
+        if not is_wide or len(operands[0]) % 2:
             return super().compute(op, result, dtypes, operands)
         pairs = ([run[first : first + 2] for run in operands] for first in range(0, len(operands[0]), 2))
-        return pieces_of([self._widened(source, *pair) for pair in pairs], 16, len(operands[0]))
+        return pieces_of([self._widened(source, result, *pair) for pair in pairs], 16, len(operands[0]))
 
-    def _widened(self, dtype: DataType, pair: Sequence[Piece], scales: Sequence[Piece] = ()) -> Value:
-        """Two narrow values times their E8M0 scales, if any, as bf16, which holds them without rounding."""
+    def _widened(self, dtype: DataType, wide: DataType, pair: Sequence[Piece], scales: Sequence[Piece] = ()) -> Value:
+        """Two narrow values times their E8M0 scales, if any, as a 16-bit type that holds them without rounding."""
         code = self.code
         if self.target.scaled_conversions and dtype in (FP4, FP8, BF8) and len(set(scales)) <= 1:
             word, bit = word_at(code, pair[0])
@@ -44,13 +45,18 @@ class AmdNumbers(Numbers):
                 (word,), bit = pack(code, pair, dtype.bits), 0
             scale = code.bitcast(code.op("shl", code_of(code, scales[0], 8), 23), FLOAT) if scales else real(1)
             which = integer(bit // (2 * dtype.bits), I32 if dtype is FP4 else I1)
-            function = f"llvm.amdgcn.cvt.scalef32.pk.bf16.{dtype}"
-            return code.bitcast(code.call("<2 x bfloat>", function, word, scale, which), I32)
+            name, kind = ("bf16", "bfloat") if wide is BF16 else ("f16", "half")
+            function = f"llvm.amdgcn.cvt.scalef32.pk.{name}.{dtype}"
+            return code.bitcast(code.call(f"<2 x {kind}>", function, word, scale, which), I32)
+        if dtype is FP4 and wide is FP16:  # bf8 is the upper byte of an fp16
+            first, second = (self._looked_up(x, BF8, scales[0]) for x in pair)
+            selector = 0x000C000C | first.bit // 8 << 8 | 4 + second.bit // 8 << 24  # 0x0C gives zero
+            return self._permute(first.holder, second.holder, integer(selector))
         values = self.decode(pair, dtype)
         if scales:
             values = [code.op("fmul", x, scale) for x, scale in zip(values, self.decode(scales, E8M0), strict=True)]
-        if self.target.rounds_to_bf16:
-            return self.encode(values, BF16)[0].holder
+        if self.target.rounds_to_bf16 or wide is FP16:
+            return self.encode(values, wide)[0].holder
         low, high = (code.bitcast(value, I32) for value in values)
         return self._permute(low, high, integer(0x07060302))
 

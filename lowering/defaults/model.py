@@ -104,6 +104,7 @@ def _step_clocks(job: Job, target: Target, instruction: MatrixInstruction, param
         slowest = max(busy := multiplying * max(4 / resident, 1), widening, fetching)
         return mac_k * (slowest + 0.1 * (busy + widening + fetching - slowest)) + 20
     if widened:
+        widened *= max(instruction.types[0].bits // 16, 1)  # 16-bit values are made in pairs
         working = _widening_clocks(instruction, multiplying, widened, resident // 4) + 0.045 * fetching
         return mac_k * working + 20 / number("workgroups_per_cu") + 12.5 * waves
     if instruction.promote_every:  # the unit idles while sums move to fp32, unless another group can run

@@ -21,10 +21,13 @@ class NvidiaNumbers(Numbers):
             return list(map(self._looked_up, operands[0], shifts))
         if result is INT8:
             return list(map(self._as_integer, *operands))
+        if op == "fold" and operands[1][::2] == operands[1][1::2]:  # into fp16, with one shift for each pair
+            pairs = ((operands[0][i : i + 2], operands[1][i]) for i in range(0, len(operands[0]), 2))
+            return pieces_of([self._folded(source, *pair) for pair in pairs], 16, len(operands[0]))
         widens = (op, scales) in (("mul", [E8M0]), ("mul_by_modest", [E8M0]), ("convert", []))
         if widens and result is BF16 and source in (FP4, FP6, BF6, FP8, BF8) and len(operands[0]) % 2 == 0:
-            pairs = ([run[first : first + 2] for run in operands] for first in range(0, len(operands[0]), 2))
-            words = [self._widened(op, source, *pair) for pair in pairs]
+            runs = ([run[first : first + 2] for run in operands] for first in range(0, len(operands[0]), 2))
+            words = [self._widened(op, source, *run) for run in runs]
             return pieces_of(words, 16, len(operands[0]))
         return super().compute(op.removesuffix("_by_modest"), result, dtypes, operands)
 
@@ -39,6 +42,14 @@ class NvidiaNumbers(Numbers):
                 return self._packed("mul.rn.bf16x2", word, self._scale_pair(scales, 127 - bias))
             word = self._packed("mul.rn.bf16x2", word, integer((254 - bias << 7) * _HALVES))
         return self._packed("mul.rn.bf16x2", word, self._scale_pair(scales)) if scales else word
+
+    def _folded(self, dtype: DataType, pair: Sequence[Piece], shift: Piece) -> Value:
+        """Two values as fp16, times a power of two that keeps them normal."""
+        is_fp8 = dtype is FP8
+        word = self._as_halves(pair, dtype) if is_fp8 else self._placed(pair, dtype, FP16)
+        offset = FP16.bias - E8M0.bias + (0 if is_fp8 else FP16.bias - dtype.bias)
+        exponent = self.code.op("add", code_of(self.code, shift, 32), offset)
+        return self._packed("mul.rn.f16x2", word, self.code.op("mul", exponent, _HALVES << FP16.mantissa_bits))
 
     def _packed(self, name: str, *words: Value) -> Value:
         operands = ", ".join(f"${i}" for i in range(len(words) + 1))
@@ -86,8 +97,8 @@ class NvidiaNumbers(Numbers):
             code.known[key] = code.op("sub", code.op("add", *found), 127 * _BYTES)
         return Piece(code.known[key], bit % 16 * 2)
 
-    def _placed(self, pair: Sequence[Piece], dtype: DataType) -> Value:
-        """One product copies each value to where bf16 has its sign, and to where its exponent ends."""
+    def _placed(self, pair: Sequence[Piece], dtype: DataType, wide: DataType = BF16) -> Value:
+        """One product copies each value to where a 16-bit float has its sign, and to where its exponent ends."""
         code, bits = self.code, dtype.bits
         (word, bit), (other, other_bit) = (word_at(code, piece) for piece in pair)
         if other == word and other_bit == bit + 4 and dtype is FP4:
@@ -96,11 +107,12 @@ class NvidiaNumbers(Numbers):
             low, high = (code_of(code, piece, bits) for piece in pair)
             word, bit = code.op("or", low, code.op("shl", high, 16)), 0
         codes = code.op("and", code.op("lshr", word, bit // 8 * 8), ((1 << bits) - 1) * _HALVES << bit % 8)
-        to_sign, to_exponent = 16 - bits, BF16.mantissa_bits - dtype.mantissa_bits
+        to_sign, to_exponent = 16 - bits, wide.mantissa_bits - dtype.mantissa_bits
         if to_exponent + bits <= to_sign:
             copies = code.op("mul", codes, (1 << to_sign | 1 << to_exponent) >> bit % 8)
-        else:  # they overlap, and a sum would carry
-            copies = code.op("or", code.op("shl", codes, to_sign), code.op("shl", codes, to_exponent))
+        else:  # they would overlap, so the sign is carried up instead
+            carry = 0x8000 - (1 << to_exponent + bits - 1)
+            copies = self._packed("mad.lo.u32", codes, integer(1 << to_exponent >> bit % 8), integer(carry * _HALVES))
         return code.op("and", copies, (0x8000 | (1 << bits - 1) - 1 << to_exponent) * _HALVES)
 
     def _as_halves(self, pair: Sequence[Piece], dtype: DataType) -> Value:

@@ -1,14 +1,14 @@
-"""Runs block-scaled FP4 on an 8-bit unit that has no block scales, exactly.
+"""Runs block-scaled operands on a unit that has no block scales and too few exponents for them, exactly.
 
-An FP4 value times a power of two is a normal E5M2 over 26 binary orders, and an int8 over 3. So each line's top scale
-is taken out and applied to the sum, and the rest is folded into the elements. A survey of the scales finds the tops,
-and raises a flag on the device for each type that some line does not fit. The first way whose flag is down runs; the
-last way is the job as it was.
+An FP4 value times a power of two is a normal E5M2 over 26 binary orders, and an int8 over 3; beside an fp16 operand,
+wider types fit fp16 in the same way. So each line's top scale is taken out and applied to the sum, and the rest is
+folded into the elements. A survey of the scales finds the tops, and raises a flag on the device for each type that
+some line does not fit. The first way whose flag is down runs; the last way is the job as it was.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -32,11 +32,11 @@ from roller.lowering.target import Target
 from roller.lowering.terms import Term, power_of_two
 from roller.ops.expr import Index, lookup, minimum
 from roller.ops.layout import Layout
-from roller.ops.types import BF8, BF8_FNUZ, E8M0, FP4, FP8, FP8_FNUZ, FP32, INT8, INT32, DataType
+from roller.ops.types import BF6, BF8, BF8_FNUZ, E8M0, FP4, FP6, FP8, FP8_FNUZ, FP16, FP32, INT8, INT32, DataType
 
 
 class Window(NamedTuple):
-    """A type that holds every FP4 value times each power of two from `lowest` to `highest`."""
+    """A type that holds every value of the data times each power of two from `lowest` to `highest`."""
 
     dtype: DataType
     lowest: int
@@ -44,6 +44,7 @@ class Window(NamedTuple):
     sums: DataType = FP32
 
 
+_FIT_FP16 = (FP4, FP6, BF6, FP8)  # with 12 binary orders or more to spare
 INTEGERS = Window(INT8, 1, 4, INT32)
 _DEEPEST_INTEGER_SUM = INT32.largest // (FP4.largest * 2**INTEGERS.highest) ** 2
 
@@ -60,9 +61,9 @@ class Folded(NamedTuple):
         return replace(maker, guard=self.early_guards[way], tables=(*maker.tables, raised))
 
 
-def _folds(side: Side) -> bool:
-    scale = side.scale
-    return side.data.dtype is FP4 and scale is not None and scale.dtype is E8M0 and constant_in_blocks(scale, BLOCK)
+def _folds(side: Side, dtypes: Container[DataType] = (FP4,)) -> bool:
+    data, scale = side
+    return data.dtype in dtypes and scale is not None and scale.dtype is E8M0 and constant_in_blocks(scale, BLOCK)
 
 
 @lru_cache(1024)
@@ -71,20 +72,25 @@ def _has_unit(target: Target, dtype: DataType, parameters: Parameters) -> bool:
     return bool(own) and not any(entry.scale_types for entry in own)
 
 
-@cache
-def floats(target: Target) -> Window:
-    """Of the target's E5M2. Its two kinds hold the same folded values."""
-    return Window(BF8_FNUZ if any(BF8_FNUZ in entry.types for entry in target.matrix) else BF8, -13, 13)
-
-
-def can_fold(job: Job, target: Target) -> bool:
-    """Whether folding would reach a faster unit than the job gets otherwise."""
+@lru_cache(1024)
+def float_window(job: Job, target: Target) -> Window | None:
+    """The floats to fold into, if that reaches a faster unit than the job gets otherwise."""
     own = [side for product in job.products for side in sides(product)]
-    dtype = floats(target).dtype
-    family = (FP8, BF8) if dtype is BF8 else (FP8_FNUZ, BF8_FNUZ)
-    fit = all(_folds(side) or (not side.scale and side.data.dtype in family) for side in own)
-    is_wanted = any(map(_folds, own)) and job.parameters.rewrite_operands is not False
-    return fit and is_wanted and _has_unit(target, dtype, job.parameters)
+    scaled, plain = [side for side in own if side.scale], {side.data.dtype for side in own if not side.scale}
+    # The way that is taken depends on every row's scales.
+    if not scaled or job.parameters.rewrite_operands is False or job.parameters.batch_invariant:
+        return None
+    dtype = scaled[0].data.dtype
+    family = (FP8_FNUZ, BF8_FNUZ) if any(BF8_FNUZ in entry.types for entry in target.matrix) else (FP8, BF8)
+    if plain == {FP16} and dtype in _FIT_FP16:
+        # Up to the bias, one fp16 product both corrects the narrow type's bias and scales.
+        window = Window(FP16, FP16.min_exponent - dtype.min_exponent + dtype.mantissa_bits, dtype.bias)
+    elif dtype is FP4 and plain <= set(family):
+        window = Window(family[1], -13, 13)  # the two kinds of E5M2 hold the same folded values
+    else:
+        return None
+    fits = all(_folds(side, (dtype,)) for side in scaled)
+    return window if fits and _has_unit(target, window.dtype, job.parameters) else None
 
 
 def can_fold_to_integers(job: Job, target: Target, depth: int) -> bool:
@@ -134,7 +140,7 @@ def _into(window: Window, job: Job, tops: Mapping[Side, Term]) -> Job:
         if not isinstance(value, Product):
             return value
         a, b = map(operand, sides(value))
-        result = Term(replace(value, dtype=window.sums, a=a, b=b, scale_a=None, scale_b=None)).to(value.dtype)
+        result = Term(Product(window.sums, a, b)).to(value.dtype)  # its sums would overflow a narrower type
         own = [tops[side] for side in sides(value) if side.scale]
         for count, top in enumerate(own, 1):  # the last makes up for both shifts, since a thread has fewer of B's tops
             result = result * power_of_two(top - window.highest * count if count == len(own) else top)

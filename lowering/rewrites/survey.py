@@ -1,4 +1,4 @@
-"""Finds the top scale of each line of an MXFP4 operand, and raises flags on the device where scales lie far apart."""
+"""Finds the top scale of each line of a block-scaled operand, and raises flags where scales lie far apart."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -24,7 +24,7 @@ from roller.lowering.parameters import Parameters
 from roller.lowering.rewrites.operands import lines_axis, over_lines
 from roller.lowering.terms import Term
 from roller.ops.layout import Layout
-from roller.ops.types import BOOL, E8M0, FP4, FP32, INT32, UINT8, UINT32
+from roller.ops.types import BOOL, E8M0, FP32, INT32, UINT8, UINT32
 
 BLOCK = 32
 _USUAL_TOPS = (E8M0.bias - 45, E8M0.bias + 45)  # within these, no product of a sum and two tops leaves fp32
@@ -72,9 +72,13 @@ def survey_read_by(maker: Job, surveys: Iterable[Job]) -> Job | None:
     return next((survey for survey in surveys if survey.writes[0].place.memory in read_from), None)
 
 
+def _data_of(maker: Job) -> Read:
+    return reads_of(maker.writes[0].value)[0]
+
+
 def keeps_lines_together(maker: Job) -> bool:
     """Whether a tile of few, whole lines reads the operand in long runs."""
-    data = next(x for x in reads_of(maker.writes[0].value) if x.dtype is FP4)
+    data = _data_of(maker)
     start, later = (data.place.given({"b": 0, "m": 0, "n": n}).address for n in (0, 4 * BLOCK))
     return later == start + 4 * BLOCK
 
@@ -82,7 +86,7 @@ def keeps_lines_together(maker: Job) -> bool:
 def with_own_survey(maker: Job, survey: Job, flags: Flags, line: int) -> Job:
     """A job that folds an operand and surveys it too, which it can if a tile `line` long holds whole lines."""
     by_type = {x.dtype: x for x in reads_of(maker.writes[0].value)}
-    top, least = _extremes(Term(by_type[E8M0]).bits(), by_type[FP4], "n", line)
+    top, least = _extremes(Term(by_type[E8M0]).bits(), _data_of(maker), "n", line)
     stored = top.bits(UINT8).value
     maker = maker.rewritten(lambda value: stored if value == by_type[UINT8] else value)
     writes = (*maker.writes, replace(survey.writes[0], value=stored), *_raising(flags, top, least))

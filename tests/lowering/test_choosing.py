@@ -42,3 +42,16 @@ def test_no_candidate_is_faster_than_the_bound_that_rules_it_out(kinds, target):
         m, n, k = (int(2 ** rng.uniform(3, 14)) for _ in range(3))
         problem = Problem(job, table, table.units, rng.choice([1, 7]), rng.choice([1, 2, 32]), m, n, k)
         assert all(each.least_clocks(problem) <= each.clocks(problem) for each in candidates(job, table))
+
+
+@pytest.mark.parametrize("name", [*TARGETS, "gfx950", "gfx1201"])
+def test_a_batch_invariant_product_is_one_job_for_any_rows_and_types(name):
+    rng = random.Random(name)
+    kinds = ["fp16", "bf16", "fp8", "bf8_fnuz", "mxfp4", "mxfp6", "mxfp8"]
+    for pair in [("mxfp4", "mxfp4"), ("fp16", "mxfp4"), *(rng.choices(kinds, k=2) for _ in range(4))]:
+        chosen = set()
+        for rows in (8, 72, 400, 4096):
+            program = roller.Program(gemm(*pair), name, Parameters(batch_invariant=True), (rows, 4096, 4096))
+            ((job,),) = program.specialise(program.described_call).stages[-1]
+            chosen.add((job.parameters, job.products[0].a.dtype, job.products[0].b.dtype))
+        assert len(chosen) == 1, pair

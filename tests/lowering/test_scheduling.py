@@ -116,6 +116,16 @@ def test_a_row_does_not_depend_on_its_batch(target):
     assert len(found) == 1
 
 
+@pytest.mark.targets("gfx942", "sm_90a")
+def test_nor_on_the_scales_of_other_rows(target):
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((70, 1024)) * np.exp2(rng.integers(-8, 8, (70, 32))).repeat(32, 1)
+    b, scale_b = roller.quantize(rng.standard_normal((1024, 80)), "fp4", axis=0)
+    batches = (roller.quantize(x, "fp4", axis=1) for x in (rows, rows[-3:]))
+    whole, few = (roller.matmul(a, b, scale, scale_b, target=target, batch_invariant=True) for a, scale in batches)
+    np.testing.assert_array_equal(whole[-3:], few)
+
+
 @pytest.mark.targets("sm_90a")
 @pytest.mark.parametrize(("a", "b"), [("bf16", "bf16"), ("bf16", "mxfp4"), ("mxfp8", "mxfp8"), ("fp16", "fp8")])
 @pytest.mark.parametrize("rows", [13, 37])
