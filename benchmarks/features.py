@@ -32,6 +32,12 @@ def per_row(x, w):
     return partial(matmul, x.to(torch.float8_e4m3fn), w.to(torch.float8_e4m3fn).T, *ones)
 
 
+def per_block(x, w):
+    blocks = -(-x.shape[1] // 128)
+    scales = [torch.rand(shape, device="cuda") for shape in ((len(x), blocks), (blocks, -(-len(w) // 128)))]
+    return partial(matmul, x.to(torch.float8_e4m3fn), w.to(torch.float8_e4m3fn).T, *scales, block=128)
+
+
 def mlp(x, w):
     weights = {}
     for name, matrix in {"gate": w.T, "up": w.T, "down": w}.items():
@@ -65,6 +71,7 @@ PRODUCTS = {
     "fp32": lambda x, w: partial(matmul, x.float(), w.float().T),
     "torch.mm-fp32": lambda x, w: partial(torch.mm, x.float(), w.float().T),
     "fp8-per-row": per_row,
+    "fp8-per-block": per_block,
     "mxfp4": partial(scaled, a="fp4", b="fp4"),
     "mxfp6": partial(scaled, a="fp6", b="fp6"),
     "blocks-of-16": partial(scaled, a="fp4", b="fp4", block=16, scale_type="e4m3"),

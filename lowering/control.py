@@ -194,16 +194,18 @@ class Multiply(Node):
     instruction: "MatrixInstruction | None" = None
     first: int = 0  # the element at which this one instruction starts
     overwrites: bool = False  # ignores what `result` held
+    factor: Register | None = None  # scales what it adds; ordering turns that into work on partial sums
 
     def use(self, role: str) -> Use:
         """One register operand with its elements, in the instruction's order."""
         register = getattr(self, role)
-        own = self.instruction.fragments[role].registers if self.instruction else ()
-        return register, register.at(elements(own, self.first))
+        own = self.instruction.fragments["result" if role == "factor" else role].registers if self.instruction else ()
+        some = register.at(elements(own, self.first))
+        return register, tuple(dict.fromkeys(some)) if role == "factor" else some
 
     @cached_property
     def reads(self) -> list[Use]:
-        roles = ["a", "b", "scale_a", "scale_b"] + ["result"] * (not self.overwrites)
+        roles = ["a", "b", "scale_a", "scale_b", "factor"] + ["result"] * (not self.overwrites)
         return [self.use(role) for role in roles if isinstance(getattr(self, role), Register)]
 
     @cached_property

@@ -36,6 +36,8 @@ def _reasons(kernel: "Kernel") -> Iterator[str]:
                     else "the unit cannot take it as stored"
                 )
                 yield f"{side.upper()} goes from {reads_of(value)[0].dtype} to {value.dtype} in the kernel: {how}"
+        if graph.job.products[0].factor:
+            yield "the scales of long blocks are applied to each step's sums: scaled elements would need an fp32 unit"
         if graph.parameters.swap_operands:
             why = (
                 "only its rows can come from registers, and its columns may be few"

@@ -15,6 +15,7 @@ from roller.ops.types import DataType
 
 AXES: dict[str, Expr] = {axis: var(axis, 2**31) for axis in "bmnk"}
 B, M, N, K = AXES.values()
+FACTOR_BLOCK = 128  # the length along k over which a Product's factor does not change
 
 
 @dataclass(frozen=True)
@@ -206,6 +207,7 @@ class Product(Value):
     scale_a: Value | None = None
     scale_b: Value | None = None
     least_sums: DataType | None = None  # a narrower type than its own that partial sums may be kept in
+    factor: Value | None = None  # a further scale, in fp32, that is applied to the sums of each step along k
 
 
 @dataclass(frozen=True)

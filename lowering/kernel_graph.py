@@ -18,6 +18,7 @@ from roller.ops.expr import Expr, Index, ceil_div, highest, var
 from roller.ops.transforms import Merge
 
 OUTPUT = "output"  # the frame of the results; operands have the frames "a", "b", "scale_a" and "scale_b"
+FACTOR = "factor"  # the frame of a product's factor, which lies as the results do
 WORKGROUP = var("workgroup", 2**31)
 
 

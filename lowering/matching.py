@@ -1,10 +1,11 @@
 """Which matrix instructions hold a product's operands exactly."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from roller.lowering.job import Job, Product, Value, reads_of
+from roller.lowering.job import FACTOR_BLOCK, Job, Product, Value, reads_of
 from roller.lowering.parameters import Parameters
 from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.errors import RollerError
@@ -24,9 +25,9 @@ def sides(product: Product) -> tuple[Side, Side]:
 
 
 @lru_cache(4096)
-def constant_in_blocks(value: Value, block: int) -> bool:
-    """Whether a value changes along k only from one block to the next."""
-    within = {"k": var("block", 2**31 // block) * block + var("within", block)}
+def constant_in_blocks(value: Value, block: int, axis: str = "k") -> bool:
+    """Whether a value changes along an axis only from one block to the next."""
+    within = {axis: var("block", 2**31 // block) * block + var("within", block)}
     places = (x.place.given(within) for x in reads_of(value))
     return not any("within" in variables(place.row) | variables(place.col) for place in places)
 
@@ -72,6 +73,12 @@ def shape_in(instruction: MatrixInstruction, swapped: bool) -> tuple[int, int, i
     return (cols, rows, depth) if swapped else (rows, cols, depth)
 
 
+def as_used_by(product: Product, instruction: MatrixInstruction) -> MatrixInstruction:
+    """An asynchronous unit's sums get their factor as they are promoted."""
+    promotes = product.factor and instruction.reads_shared
+    return replace(instruction, promote_every=FACTOR_BLOCK) if promotes else instruction
+
+
 def instruction_of(job: Job, target: Target) -> MatrixInstruction:
     """The one that a job's completed parameters name, once its operands are of types that the unit takes."""
     parameters, product = job.parameters, job.products[0]
@@ -80,7 +87,7 @@ def instruction_of(job: Job, target: Target) -> MatrixInstruction:
     for instruction in target.matrix:
         fits = shape_in(instruction, swapped) == (parameters.wave_m, parameters.wave_n, parameters.wave_k)
         if fits and takes_both(instruction, own):
-            return instruction.summing_in(product.dtype)
+            return as_used_by(product, instruction.summing_in(product.dtype))
     raise RollerError(
         f"{target.name} has no matrix instruction for {product.a.dtype} x {product.b.dtype} with {parameters}"
     )

@@ -10,6 +10,7 @@ from roller.lowering.defaults.model import ROW_STEP
 from roller.lowering.defaults.products import product_clocks
 from roller.lowering.job import Job, reads_of
 from roller.lowering.parameters import Parameters
+from roller.lowering.rewrites.factor import with_factors
 from roller.lowering.rewrites.fold import INTEGERS, Folded, Window, can_fold_to_integers, float_window, fold
 from roller.lowering.rewrites.interleave import interleave
 from roller.lowering.rewrites.relayout import FEW_ROWS, converted_first, relayout
@@ -56,13 +57,17 @@ class _Planner:
         return tuple((with_defaults(job, self.target, self.symbols),) for job in jobs)
 
     def with_products(self, job: Job) -> list[Stage]:
-        window = float_window(job, self.target)
-        if window and self.is_worth_folding(job, window):
-            try:
+        try:
+            if factored := with_factors(job):
+                return self.plainly(factored)
+            if (window := float_window(job, self.target)) and self.is_worth_folding(job, window):
                 return self.folded(job, window)
-            except RollerError:  # what was asked may suit only the wider unit
-                if not job.parameters.given:
-                    raise
+        except RollerError:  # what was asked may suit only the wider unit
+            if not job.parameters.given:
+                raise
+        return self.plainly(job)
+
+    def plainly(self, job: Job) -> list[Stage]:
         earlier, job = self.product(self.with_slow_widening_first(job))
         return [self.side_by_side(earlier), ((job,),)]
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import ceil, hypot, sqrt
 
 from roller.lowering.job import Job, Read, Value, reads_of
-from roller.lowering.matching import sides, sums_held
+from roller.lowering.matching import constant_in_blocks, sides, sums_held
 from roller.lowering.parameters import Parameters, is_direct
 from roller.lowering.passes.stream_k import STORE_BYTES_PER_CLOCK, most_sharers, sharers_at_once
 from roller.lowering.rewrites.operands import block_of
@@ -24,6 +24,7 @@ _GATHER_CLOCKS = 2000  # to store partial sums and count in, besides their bytes
 _LOAD_CLOCKS = 500  # for each round of loads of them
 _CLUSTER_CLOCKS = 700  # for its workgroups to start and end together
 _MISSING_BYTES_PER_CLOCK = 950  # that all copy engines together make up for lines outside their tensors
+_FACTOR_CLOCKS = 1 / 32  # for each thread and column; counted from its loads, not measured
 _THIN = 64  # rows, up to which a tile only streams the weights
 _EMPTY_TILE_COST = 1.1  # a box outside its tensor is slow to fill, and holds up its whole cluster
 _FEW_WAVES, _SCRATCH_COST = 4, 1.15  # with more waves of tiles, a split K's scratch is not worth a small gain
@@ -115,6 +116,13 @@ def _step_clocks(job: Job, target: Target, instruction: MatrixInstruction, param
     return mac_k * working + 20 / number("workgroups_per_cu")
 
 
+def factor_changes_by_column(job: Job, instruction: MatrixInstruction, parameters: Parameters) -> bool:
+    """Then each thread of an asynchronous unit loads one for every fourth column."""
+    factor, axis = job.products[0].factor, "m" if parameters.swap_operands else "n"
+    columns = parameters.number(f"mac_{axis}")
+    return factor is not None and instruction.reads_shared and not constant_in_blocks(factor, columns, axis)
+
+
 def _widening_clocks(instruction: MatrixInstruction, multiplying: float, lines: int, warpgroups: int) -> float:
     """For one value of k, where the waves that multiply also widen so many lines. The two overlap only in part."""
     widening = lines / _WIDENED_BESIDE_UNIT
@@ -136,6 +144,8 @@ class Candidate:
         self.cluster = number("workgroup_cluster_size_x"), number("workgroup_cluster_size_y")
         self.splits, self.is_crowded = number("split_k"), number("workgroups_per_cu") > 1
         self.step = _step_clocks(job, target, instruction, parameters)
+        if factor_changes_by_column(job, instruction, parameters):
+            self.step += _FACTOR_CLOCKS * parameters.threads * (mac_m if parameters.swap_operands else mac_n)
         (self.a_bytes, _), (self.b_bytes, _) = operand_bytes(job)
         # Rows that an earlier kernel converts go on to the end of their tile.
         lacks_rows = self.has_roles and not job.groups and isinstance(job.products[0].a, Read)

@@ -6,17 +6,18 @@ from functools import lru_cache
 from math import inf, prod
 
 from roller.lowering.defaults.lockstep import lockstep_candidates
-from roller.lowering.defaults.model import Candidate, Problem
+from roller.lowering.defaults.model import Candidate, Problem, factor_changes_by_column
 from roller.lowering.defaults.roles import role_candidates
 from roller.lowering.defaults.rules import objection
 from roller.lowering.job import Job
-from roller.lowering.matching import shape_in, sides, takes_both
+from roller.lowering.matching import as_used_by, shape_in, sides, sums_held, takes_both
 from roller.lowering.parameters import Parameters
 from roller.lowering.rewrites.widen import allowed
 from roller.lowering.symbols import UNITS, Symbols
 from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.errors import RollerError
 
+_FACTORED_SUMS = 64
 _ANY_ROWS = (128, 4096)  # by which a kernel that serves every batch is rated
 
 
@@ -57,7 +58,14 @@ def candidates(job: Job, target: Target) -> list[Candidate]:
     if not found:
         why = max(objections, key=objections.count, default="no matrix instruction and tile fit them")
         raise RollerError(f"{job.parameters} cannot work on {target.name}: {why}")
-    return [Candidate(job, target, instruction, parameters) for parameters, instruction in found.items()]
+    roomy = {tile: instruction for tile, instruction in found.items() if _has_room_for_factor(job, instruction, tile)}
+    return [Candidate(job, target, instruction, tile) for tile, instruction in (roomy or found).items()]
+
+
+def _has_room_for_factor(job: Job, instruction: MatrixInstruction, tile: Parameters) -> bool:
+    """Beside more sums it spills, or each step moves them out of their accumulation registers and back."""
+    most = _FACTORED_SUMS // (2 if factor_changes_by_column(job, instruction, tile) else 1)
+    return not job.products[0].factor or sums_held(job, tile) <= most
 
 
 def _instructions(job: Job, target: Target) -> Iterator[tuple[MatrixInstruction, Parameters]]:
@@ -69,4 +77,4 @@ def _instructions(job: Job, target: Target) -> Iterator[tuple[MatrixInstruction,
         for instruction in target.matrix:
             if takes_both(instruction, own) and allowed(instruction, given):
                 m, n, k = shape_in(instruction, swapped)
-                yield instruction, given.completed(wave_m=m, wave_n=n, wave_k=k)
+                yield as_used_by(job.products[0], instruction), given.completed(wave_m=m, wave_n=n, wave_k=k)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from roller.lowering.defaults.model import operand_bytes, stage_bytes
 from roller.lowering.defaults.splits import with_splits
-from roller.lowering.job import Job, Read
+from roller.lowering.job import FACTOR_BLOCK, Job, Read
 from roller.lowering.parameters import Parameters
 from roller.lowering.target import MatrixInstruction, Target
 
@@ -78,7 +78,8 @@ def _arrangements(columns: int, widens: bool) -> list[tuple[int, int, int]]:
 def _pipelined(job: Job, instruction: MatrixInstruction, tile: Parameters, in_shared: str) -> Iterator[Parameters]:
     least = 4 * instruction.shape[2] * tile.number("workgroup_size_z")
     many = tile.threads * tile.number("workgroups_per_cu") > 256  # then each has registers for a shorter step only
-    deepest = min((128 if many else 256), (8 if many else 16) * instruction.shape[2]) * tile.number("workgroup_size_z")
+    longest = FACTOR_BLOCK if job.products[0].factor else 128 if many else 256
+    deepest = min(longest, (8 if many else 16) * instruction.shape[2]) * tile.number("workgroup_size_z")
     depths = (x for x in (512, 256, 128, 64) if least <= x <= deepest)
     most = _NARROW_STAGE_BYTES if tile.number("mac_m" if in_shared == "a" else "mac_n") <= _NARROW else _STAGE_BYTES
     depth = next((x for x in depths if stage_bytes(job, tile.completed(mac_k=x), in_shared) <= most), least)

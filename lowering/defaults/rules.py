@@ -2,7 +2,7 @@
 
 from roller.lowering.defaults.idle import idle_setting
 from roller.lowering.defaults.model import stage_bytes
-from roller.lowering.job import Job, Reduce
+from roller.lowering.job import FACTOR_BLOCK, Job, Reduce
 from roller.lowering.matching import sums_held, waves_along
 from roller.lowering.parameters import Parameters
 from roller.lowering.passes.stream_k import splits_k
@@ -36,6 +36,10 @@ def objection(job: Job, target: Target, instruction: MatrixInstruction, paramete
     if threads * number("workgroups_per_cu") > target.resident_threads:
         return f"workgroups_per_cu times {threads} threads must not exceed {target.resident_threads}"
     sums = sums_held(job, parameters)
+    if job.products[0].factor:
+        sums *= 1 if instruction.reads_shared else 2
+        if FACTOR_BLOCK * number("workgroup_size_z") ** instruction.reads_shared % number("mac_k"):
+            return f"mac_k = {number('mac_k')} must divide the scales' blocks of {FACTOR_BLOCK}"
     registers = min(target.max_registers, target.registers // threads // number("workgroups_per_cu"))
     if sums + _SPARE_REGISTERS + _FOR_PRODUCERS * instruction.reads_shared > registers:
         return f"each thread would hold {sums} sums in its {registers} registers; choose a smaller tile or more waves"

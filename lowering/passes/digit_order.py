@@ -6,7 +6,7 @@ A sum may run in any order, and lines may be dealt to lanes in any order.
 from roller.lowering.control import Copy
 from roller.lowering.copies import vector_values
 from roller.lowering.fragments import Digit, Digits, digits, leading, without
-from roller.lowering.kernel_graph import KernelGraph
+from roller.lowering.kernel_graph import FACTOR, KernelGraph
 from roller.lowering.memory_order import memory_order
 from roller.lowering.parameters import is_direct
 from roller.lowering.passes.paths import loads_of, path_of
@@ -14,7 +14,7 @@ from roller.lowering.target import MatrixInstruction
 
 
 def _data_loads(kernel: KernelGraph) -> list[Copy]:
-    return [load for load in loads_of(kernel) if "scale" not in path_of(kernel, load)[0]]
+    return [load for load in loads_of(kernel) if load.frame != FACTOR and "scale" not in path_of(kernel, load)[0]]
 
 
 def packed_k_order(kernel: KernelGraph, instruction: MatrixInstruction) -> Digits:

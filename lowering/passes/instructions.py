@@ -5,7 +5,7 @@ from dataclasses import replace
 from roller.lowering.control import Combine, Copy, Multiply, Node, View, find, rewrite
 from roller.lowering.copies import WIDEST_ACCESS, vector_values
 from roller.lowering.fragments import REPLICA, Digits, Fragment, count, digits, leading, spread, without
-from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.kernel_graph import FACTOR, OUTPUT, KernelGraph
 from roller.lowering.matching import instruction_of, waves_along
 from roller.lowering.memory_order import SECTOR_BYTES, copy_fragment, memory_order, orders_of
 from roller.lowering.passes.digit_order import packed_k_order, stored_lines
@@ -50,6 +50,9 @@ def _place_multiplies(kernel: KernelGraph) -> None:
                 tile = without(tile, digits("k", instruction.block))
             repeats = without(tile, fragment.threads, fragment.registers, wave_digits)
             kernel.add_frame(frames[role], Fragment(fragment.threads + threads, fragment.registers + repeats))
+    if kernel.job.products[0].factor:
+        output = kernel.fragments[OUTPUT]
+        kernel.add_frame(FACTOR, replace(output, registers=output.registers + without(k_order, output.threads)))
 
     def place(node: Node) -> list[Node] | None:
         if not isinstance(node, Multiply):
@@ -77,7 +80,7 @@ def _k_order(kernel: KernelGraph, frames: dict[str, str]) -> Digits:
     product = kernel.job.products[0]
     loads = [copy for copy in find(kernel.body, Copy) if copy.frame == frames["b"]]
     converts_rows = getattr(product, frames["a"]).inputs
-    if converts_rows and len(loads) == 1 and isinstance(loads[0].source, View):
+    if converts_rows and not product.factor and len(loads) == 1 and isinstance(loads[0].source, View):
         stored = tuple(digit for digit in memory_order(kernel, loads[0].source) if digit.axis == "k")
         if [digit.extent for digit in stored] == [digit.extent for digit in natural]:
             return stored

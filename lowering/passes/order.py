@@ -29,6 +29,7 @@ from roller.lowering.kernel_graph import OUTPUT, KernelGraph, is_k_loop
 from roller.lowering.passes.order_asynchronous import order_asynchronous
 from roller.lowering.passes.order_lockstep import order_lockstep
 from roller.lowering.passes.order_promoting import with_first_turn
+from roller.lowering.passes.partial_sums import is_partial
 from roller.lowering.passes.shortcuts import skipping_masked_loads
 from roller.lowering.passes.stage_results import GROUP_THREADS
 
@@ -70,7 +71,7 @@ def _is_elementwise(node: Node) -> bool:
     if isinstance(node, Copy):
         return node.frame == OUTPUT or (node.is_asynchronous and node.views[0].is_shared)
     if isinstance(node, Compute):
-        return node.result.frame == OUTPUT and not any(r.name.endswith(".promoted") for r, _ in node.reads)
+        return node.result.frame == OUTPUT and not any(is_partial(r) for r, _ in node.reads + node.writes)
     return isinstance(node, Combine)
 
 

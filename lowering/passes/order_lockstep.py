@@ -67,7 +67,7 @@ class _Step:
         instruction = find(loop.body, Multiply)[0].instruction
         assert instruction
         self.latency = ceil(_READ_CLOCKS / instruction.clocks)
-        sums = kernel.sums
+        sums = kernel.sums * (2 if kernel.job.products[0].factor else 1)
         room = kernel.target.registers_beside(sums, kernel.threads * self.parameters.number("workgroups_per_cu"))
         room -= _OTHER_REGISTERS + sum(fetch.words for fetch in self.table.fetches)
         wanted = sum(load.words for load in self.table.loads)

@@ -11,7 +11,6 @@ from itertools import chain
 from roller.lowering.control import (
     Await,
     Body,
-    Compute,
     Copy,
     If,
     Let,
@@ -32,6 +31,7 @@ from roller.lowering.economy import Economy
 from roller.lowering.fragments import along
 from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.passes.lookahead import one_step_on
+from roller.lowering.passes.partial_sums import adding_part, into_part
 from roller.ops.expr import Index
 
 
@@ -64,12 +64,11 @@ def promoting(kernel: KernelGraph, loop: Loop, demand: Demand, batches: list[lis
         during = [[ahead((next_wait, *early), loop.variable)]]
     body: list[Node] = [] if looks_ahead else [wait, *reads[0]]
     for batch, following, meanwhile in zip(batches, [*reads[1:], []], during, strict=True):
-        total, some = batch[0].writes[0]
-        part = replace(total, name=f"{total}.promoted")
-        inputs, group = issued([replace(one, result=part, overwrites=i == 0) for i, one in enumerate(batch)])
+        part = into_part(batch[0]).writes[0]
+        inputs, group = issued([replace(into_part(one), overwrites=i == 0) for i, one in enumerate(batch)])
         body += [inputs, Turn(takes=True), group, Turn(takes=False)] if takes_turns else [inputs, group]
-        body += [*following, *meanwhile, Settle(0), inputs, Pin(((part, some),)), *[release] * (batch is batches[-1])]
-        body += [Compute(total, "add", (total, part), some), Pin(((total, some),))]
+        body += [*following, *meanwhile, Settle(0), inputs, Pin((part,)), *[release] * (batch is batches[-1])]
+        body += [*adding_part(batch[0]), Pin((batch[0].writes[0],))]
     if not looks_ahead:
         return (replace(loop, body=(*body, advance)),)
     # Over two steps the operand's registers swap places without moves. With two groups, ptxas would spill instead.

@@ -7,7 +7,8 @@ from roller.lowering.control import Compute, Copy, Multiply, Node, Register, Vie
 from roller.lowering.copies import TRADE, TradedLoad
 from roller.lowering.demand import Demand
 from roller.lowering.fragments import mask_of, without
-from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.kernel_graph import FACTOR, OUTPUT, KernelGraph
+from roller.lowering.passes.partial_sums import applying_factors
 from roller.lowering.passes.ring import fills
 from roller.ops.types import SCALE_TYPES
 
@@ -23,7 +24,7 @@ class Load:
 
     @property
     def is_scale(self) -> bool:
-        return self.register.dtype in SCALE_TYPES
+        return self.register.dtype in SCALE_TYPES or self.register.frame == FACTOR
 
     @property
     def words(self) -> int:
@@ -37,8 +38,9 @@ class Timetable:
         multiplies = _in_order(kernel, [node for node in work if isinstance(node, Multiply)], others)
         self.fills = list(filter(fills, others))
         demand = Demand([*others, *multiplies])
-        self.steps: list[list[Node]] = []  # each multiply, after the arithmetic that it is the first to need
-        self.loads = _loads(demand, multiplies, self.steps)
+        steps: list[list[Node]] = []  # each multiply, after the arithmetic that it is the first to need
+        self.loads = _loads(demand, multiplies, steps)
+        self.steps = applying_factors(steps)
         self.fetches = _loads(demand, self.fills, [])  # their times count fills
 
 

@@ -3,7 +3,7 @@
 from roller.lowering import job as values
 from roller.lowering.control import Combine, Compute, Copy, Multiply, Node, Operand, Register, View
 from roller.lowering.job import AXES, Job, Place, Value
-from roller.lowering.kernel_graph import OUTPUT, KernelGraph
+from roller.lowering.kernel_graph import FACTOR, OUTPUT, KernelGraph
 from roller.lowering.target import Target
 from roller.ops.expr import Index, highest, is_looked_up, known_factor, round_up, variables
 from roller.ops.transforms import Formula
@@ -64,7 +64,7 @@ class _Translator:
                 source = self.register(value.source, frame)
                 return Combine(result(value.op), value.op, source, value.axis, value.block or 0)
             case values.Product():
-                roles = {role: x for role in ("a", "b", "scale_a", "scale_b") if (x := getattr(value, role))}
+                roles = {role: x for role in ("a", "b", "scale_a", "scale_b", FACTOR) if (x := getattr(value, role))}
                 registers = {role: self.register(x, role) for role, x in roles.items()}
                 return Multiply(result("sum"), **registers, overwrites=True)  # type: ignore[arg-type]
         assert isinstance(value, values.Constant | values.Argument)

@@ -94,7 +94,7 @@ def _multiplies(kernel: KernelGraph, multiply: Multiply) -> list[Node]:
     def one(first: int) -> Node:
         values: dict[str, Index] = {digit.name: digit.of(first) for digit in repeats}
         a, b = (x.given(values) if isinstance(x, View) else x for x in (multiply.a, multiply.b))
-        return Multiply(multiply.result, a, b, multiply.scale_a, multiply.scale_b, multiply.instruction, first)
+        return replace(multiply, a=a, b=b, first=first)
 
     return list(map(one, elements(repeats)))
 

@@ -33,7 +33,7 @@ def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
         x for product in job.products for side in converted if not isinstance(x := getattr(product, side), Read)
     ]
     in_registers = getattr(job.products[0], "b" if columns == "a" else "a")
-    reorders = job.parameters.number("mac_k") % 128 == 0 and not everything
+    reorders = job.parameters.number("mac_k") % 128 == 0 and not everything and not job.products[0].factor
     layout = matching_layout(in_registers, instruction_of(job, target)) if reorders else AS_IT_COMES
     makers, rewritten = _fetchable(job, target, dict.fromkeys(computed, layout))
     if not computed and converted == ["a"] and layout != AS_IT_COMES:

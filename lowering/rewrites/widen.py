@@ -68,7 +68,7 @@ def widen(job: Job, target: Target) -> Job:
                     )
                 )
         operands = (new[0].data, new[1].data, new[0].scale, new[1].scale)
-        return converted(Product(sums or value.dtype, *operands), value.dtype)
+        return converted(Product(sums or value.dtype, *operands, factor=value.factor), value.dtype)
 
     depth = None if job.parameters.wave_k or best.name != "fma" else 1
     return replace(job.rewritten(widened), parameters=job.parameters.completed(wave_k=depth))
