@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
 from typing import Any
@@ -35,6 +36,7 @@ Assemble = Callable[[str, str, str], Binary]
 _MACHINES = {"amd": AmdMachine, "nvidia": NvidiaMachine}
 _MOST_WORKGROUPS = 2**31 - 1
 _FRAMES_PER_OPERATION = 16
+_SPILLS_LIKE_SERIALISING = 1000
 
 
 @dataclass(frozen=True)
@@ -154,24 +156,25 @@ def lower(
     target = TARGETS[specialisation.target]
     build = partial(_kernel, target, cache(assemble), keep_steps, passes)
     economies = ECONOMIES if target.vendor == "nvidia" else ECONOMIES[:1]
-    kernels = tuple(_soundest(build(stage, x) for x in economies) for stage in specialisation.stages)
+    kernels = tuple(_soundest(partial(build, stage), economies) for stage in specialisation.stages)
     graphs = [graph for kernel in kernels for graph in kernel.graphs]
     workspaces = (workspace for graph in graphs for workspace in graph.job.workspaces + graph.scratch)
     return Variant(command, target, kernels, _temporaries(workspaces))
 
 
-def _soundest(attempts: Iterable[Kernel]) -> Kernel:
-    """The first that has registers enough, or else the one that lacks them least."""
+def _soundest(build: Callable[[Economy], Kernel], economies: Sequence[Economy]) -> Kernel:
+    """A thriftier kernel must more than halve the shortage: what is left mostly lies outside the K loop."""
+    best = build(economies[0])
+    if _shortage(best):
+        with ThreadPoolExecutor() as pool:
+            for kernel in pool.map(build, economies[1:]):
+                best = kernel if 2 * _shortage(kernel) < _shortage(best) else best
+    return best
 
-    def shortage(kernel: Kernel) -> tuple[int, int]:
-        return kernel.binary.stats.get("serialized_wgmma", 0), kernel.binary.stats.get("spills", 0)
 
-    tried = []
-    for kernel in attempts:
-        if not any(shortage(kernel)):
-            return kernel
-        tried.append(kernel)
-    return min(tried, key=shortage)
+def _shortage(kernel: Kernel) -> int:
+    stats = kernel.binary.stats
+    return stats.get("spills", 0) + _SPILLS_LIKE_SERIALISING * stats.get("serialized_wgmma", 0)
 
 
 def _kernel(

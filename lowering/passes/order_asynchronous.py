@@ -77,8 +77,11 @@ def order_asynchronous(kernel: KernelGraph, loop: Loop) -> Body:
 
 
 def _batches(multiplies: list[Multiply], together: Digits, apart: bool) -> list[list[Multiply]]:
-    """Groups multiplies that differ only in the digits `together`; with `apart`, each product has its own groups."""
-    batches: dict[tuple[int, str], list[Multiply]] = {}
+    """Groups multiplies that differ only in the digits `together`.
+
+    With `apart`, one product's groups come before the next one's, so that their operands take turns in registers.
+    """
+    batches: dict[tuple[str, int], list[Multiply]] = {}
     for multiply in multiplies:
-        batches.setdefault((multiply.first & ~mask_of(together), multiply.result.name * apart), []).append(multiply)
+        batches.setdefault((multiply.result.name * apart, multiply.first & ~mask_of(together)), []).append(multiply)
     return [batches[key] for key in sorted(batches)]
