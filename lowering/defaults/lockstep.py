@@ -81,6 +81,8 @@ def _runs_across_k(read: Read) -> bool:
 def _is_wanted(job: Job, target: Target, instruction: MatrixInstruction) -> bool:
     """The first instruction that takes the operands is the default. Others serve where parameters call for them."""
     asked, own = job.parameters, sides(job.products[0])
+    if target.producer_waves and job.guard != 1:  # it shares a launch with waves that take roles
+        return False
     if instruction.name == "fma":
         exact = (entry for entry in target.matrix[:-1] if entry.significant_bits == 24)
         return asked.wave_k == 1 or not any(entry.types == instruction.types for entry in exact)

@@ -43,7 +43,7 @@ def order(kernel: KernelGraph) -> KernelGraph:
     else:
         kernel = kernel.with_k_loop(partial(order_lockstep, kernel) if kernel.job.products else skipping_masked_loads)
     if _is_short_of_registers(kernel):
-        kernel = replace(kernel, body=rewrite_bodies(kernel.body, _recounting))
+        kernel = replace(kernel, body=rewrite_bodies(kernel.body, partial(_recounting, kernel)))
     return replace(kernel, body=rewrite_bodies(kernel.body, lambda body: _in_pieces(kernel, body)))
 
 
@@ -53,10 +53,10 @@ def _is_short_of_registers(kernel: KernelGraph) -> bool:
     return is_tight or Economy.LATE_INDICES in kernel.economy
 
 
-def _recounting(body: Body) -> Body:
-    """Keeps the addresses around a K loop out of it."""
+def _recounting(kernel: KernelGraph, body: Body) -> Body:
+    """Keeps the addresses around a K loop out of it, unless it is a producer's."""
     for end, node in enumerate(body, 1):
-        if isinstance(node, Loop) and is_k_loop(node):
+        if isinstance(node, Loop) and is_k_loop(node) and (find(node.body, Multiply) or not kernel.producer_waves):
             return Recount(), *body[:end], Recount(), *body[end:]
     return body
 

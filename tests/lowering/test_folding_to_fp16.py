@@ -1,5 +1,7 @@
 """fp16 beside a block-scaled operand runs on the fp16 unit, exactly, unless the scales lie too far apart."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -84,3 +86,11 @@ def test_large_products_take_the_fp16_unit_by_default(name):
 def test_parameters_that_suit_only_the_wider_unit_get_it():
     program = check(gemm("fp16", "mxfp4"), "gfx1201", sizes=(70, 90, 64), emulate=True, mac_k=8).program
     assert program.variants[0].main.instruction == "fma"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_both_ways_of_a_hopper_launch_have_producer_waves(seed):
+    rng = random.Random(seed)
+    sizes = (72, 72, 64) if seed == 0 else tuple(8 * rng.randint(9, 40) for _ in "mnk")
+    program = roller.compile(gemm("fp16", "mxfp8"), "sm_90a", sizes=sizes, **FOLDS)
+    assert [graph.producer_waves for graph in program.variant.main.graphs] == [4, 4]
