@@ -54,7 +54,7 @@ def verify_launch(kernels: Sequence[KernelGraph]) -> None:
     """Graphs that share a launch must expect the same workgroup and cluster."""
     shapes = {kernel.job.name: (kernel.threads, kernel.producer_waves, kernel.cluster()) for kernel in kernels}
     if len(set(shapes.values())) > 1:
-        raise VerificationError(f"one launch cannot give these jobs their threads, producers and cluster sizes: {shapes}")
+        raise VerificationError(f"one launch cannot give these jobs their threads, producers and clusters: {shapes}")
 
 
 def _check_box_bytes(body: Body, ring: Ring) -> None:

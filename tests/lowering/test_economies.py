@@ -1,5 +1,7 @@
 """What a kernel does to save registers changes no bit of its results."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -37,3 +39,13 @@ def test_on_a_gpu(monkeypatch, target, kinds, sizes, parameters):
 @pytest.mark.parametrize(("kinds", "sizes", "parameters"), CASES, ids=str)
 def test_interpreted(monkeypatch, kinds, sizes, parameters):
     assert_same_bits(monkeypatch, lambda: interpreted(gemm(*kinds), **parameters), sizes)
+
+
+@pytest.mark.parametrize("warpgroups", [2, 3, 4])
+def test_waves_ask_for_no_more_registers_than_the_workgroup_has(monkeypatch, warpgroups):
+    """They would wait for them for ever."""
+    monkeypatch.setattr(compiler, "ECONOMIES", ECONOMIES[-1:])
+    tile = {"mac_m": 16, "mac_n": 64 * warpgroups, "workgroup_size_x": 32, "workgroup_size_y": 4 * warpgroups}
+    program = roller.compile(gemm("bf16", "mxfp4"), "sm_90a", sizes=(16, 4096, 4096), **tile)
+    shares = dict(re.findall(r"setmaxnreg\.(inc|dec)\S+ (\d+)", program.assembly))
+    assert warpgroups * int(shares["inc"]) + int(shares["dec"]) <= (warpgroups + 1) * program.stats["registers"]
