@@ -107,3 +107,8 @@ def sums_held(job: Job, tile: Parameters) -> int:
     """The sums that each thread holds."""
     held = tile.number("mac_m") * tile.number("mac_n") * tile.number("workgroup_size_z") * len(job.products)
     return held // tile.threads
+
+
+def sets_of_sums(job: Job, instruction: MatrixInstruction) -> int:
+    """Where multiplies are not asynchronous, a factor keeps a whole set of partial sums beside the totals."""
+    return 2 if job.products[0].factor and not instruction.reads_shared else 1

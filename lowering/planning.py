@@ -6,14 +6,14 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from roller.lowering.defaults import with_defaults
-from roller.lowering.defaults.model import ROW_STEP
+from roller.lowering.defaults.model import FEW_ROWS, ROW_STEP
 from roller.lowering.defaults.products import product_clocks
 from roller.lowering.job import Job, reads_of
 from roller.lowering.parameters import Parameters
 from roller.lowering.rewrites.factor import with_factors
 from roller.lowering.rewrites.fold import INTEGERS, Folded, Window, can_fold_to_integers, float_window, fold
 from roller.lowering.rewrites.interleave import interleave
-from roller.lowering.rewrites.relayout import FEW_ROWS, converted_first, relayout
+from roller.lowering.rewrites.relayout import converted_first, relayout
 from roller.lowering.rewrites.survey import keeps_lines_together, survey_read_by, with_own_survey
 from roller.lowering.rewrites.widen import widen
 from roller.lowering.symbols import Symbols

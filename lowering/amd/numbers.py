@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from roller.lowering.amd.tables import AmdTarget
 from roller.lowering.copies import TRADE
-from roller.lowering.emit.bits import Piece, code_of, pack, pieces_of, word_at
+from roller.lowering.emit.bits import Piece, code_of, in_pairs, pack, pieces_of, word_at
 from roller.lowering.emit.builder import FLOAT, I1, I32, Builder, Value, integer, real
 from roller.lowering.emit.numbers import Numbers
 from roller.ops.types import BF8, BF16, E4M3, E8M0, FP4, FP8, FP16, DataType
@@ -33,8 +33,8 @@ class AmdNumbers(Numbers):
         is_wide = (is_exact and result is BF16) or (op == "fold" and operands[1][::2] == operands[1][1::2])
         if not is_wide or len(operands[0]) % 2:
             return super().compute(op, result, dtypes, operands)
-        pairs = ([run[first : first + 2] for run in operands] for first in range(0, len(operands[0]), 2))
-        return pieces_of([self._widened(source, result, *pair) for pair in pairs], 16, len(operands[0]))
+        words = [self._widened(source, result, *pair) for pair in in_pairs(operands)]
+        return pieces_of(words, 16, len(operands[0]))
 
     def _widened(self, dtype: DataType, wide: DataType, pair: Sequence[Piece], scales: Sequence[Piece] = ()) -> Value:
         """Two narrow values times their E8M0 scales, if any, as a 16-bit type that holds them without rounding."""

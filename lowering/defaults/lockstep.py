@@ -7,7 +7,7 @@ from roller.lowering.copies import WIDEST_ACCESS, LoadToShared
 from roller.lowering.defaults.model import operand_bytes, stage_bytes
 from roller.lowering.defaults.splits import with_splits
 from roller.lowering.job import FACTOR_BLOCK, Job, Read, reads_of
-from roller.lowering.matching import sides, sums_held, takes_scales
+from roller.lowering.matching import sets_of_sums, sides, sums_held, takes_scales
 from roller.lowering.parameters import AUTOMATIC, Parameters, is_direct
 from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.expr import known_factor, variables
@@ -118,8 +118,8 @@ def _depth(job: Job, target: Target, instruction: MatrixInstruction, tile: Param
     stages = asked.stages or (number("prefetch_in_flight") + 1 if is_asynchronous or asked.ping_pong else 1)
     waves = (max(number("workgroup_size_x") // target.wave_size, 1), number("workgroup_size_y"))
     threads, lines, sharers = tile.threads, (number("mac_m"), number("mac_n")), number("workgroup_size_z")
-    has_factor = bool(job.products[0].factor)
-    room = target.registers_beside(sums_held(job, tile) * (1 + has_factor), threads * number("workgroups_per_cu"))
+    sums = sums_held(job, tile) * sets_of_sums(job, instruction)
+    room = target.registers_beside(sums, threads * number("workgroups_per_cu"))
     operands = zip(operand_bytes(job), lines, waves, strict=True)
     held = (
         sum(max(stored, taken) * extent / sharing for (stored, taken), extent, sharing in operands) / target.wave_size
@@ -137,7 +137,7 @@ def _depth(job: Job, target: Target, instruction: MatrixInstruction, tile: Param
     narrowest = min(x.dtype.bits for side in sides(job.products[0]) for x in (side.data.inputs or (side.data,))[:1])
     least = instruction.shape[2] * sharers
     depth = 1 << (_LINE_BYTES * 8 // narrowest).bit_length() - 1
-    depth = min(depth, FACTOR_BLOCK) if has_factor else depth
+    depth = min(depth, FACTOR_BLOCK) if job.products[0].factor else depth
     # Where K may end within a vector, loads are narrower, and a step of the usual depth would have very many.
     depth = max(min(depth, _MOST_LOADS_IN_A_LINE * (known_factor(job.size("k")) or depth)), least)
     while depth > least and not fits(depth):

@@ -14,6 +14,7 @@ from roller.lowering.target import MatrixInstruction, Target
 from roller.ops.expr import Index, round_up
 
 ROW_STEP = 8  # no tile is thinner, so all rows up to a multiple of it get one answer
+FEW_ROWS = 64  # with no more rows or columns than this, reading the weights is all the work
 
 _CACHE_BYTES_PER_CLOCK = 40  # from L2, for each compute unit while all are busy
 _MEMORY_BYTES_PER_CLOCK = 24  # that one compute unit can draw
@@ -25,7 +26,6 @@ _LOAD_CLOCKS = 500  # for each round of loads of them
 _CLUSTER_CLOCKS = 700  # for its workgroups to start and end together
 _MISSING_BYTES_PER_CLOCK = 950  # that all copy engines together make up for lines outside their tensors
 _FACTOR_CLOCKS = 1 / 32  # for each thread and column; counted from its loads, not measured
-_THIN = 64  # rows, up to which a tile only streams the weights
 _EMPTY_TILE_COST = 1.1  # a box outside its tensor is slow to fill, and holds up its whole cluster
 _FEW_WAVES, _SCRATCH_COST = 4, 1.15  # with more waves of tiles, a split K's scratch is not worth a small gain
 _WIDENED_PER_CLOCK = 32  # values, for each compute unit
@@ -166,7 +166,7 @@ class Candidate:
     def _streaming_cost(self, waves: float) -> float:
         """The factor for Stream-K's bookkeeping and its uneven ends, with so many tiles for each compute unit."""
         cuts_last_wave = self.parameters.stream_k == "last_wave" and waves > 1
-        if self.has_roles and self.tile[0] > _THIN and waves < 2:
+        if self.has_roles and self.tile[0] > FEW_ROWS and waves < 2:
             return 1.02 + 0.2 * self.is_crowded
         is_cheap = not self.has_roles or (cuts_last_wave and self.sums >= 128)
         return ((1.03 if cuts_last_wave else 1.1) + 0.2 * self.is_crowded) * (1 if is_cheap else 1.045)
@@ -203,7 +203,7 @@ class Candidate:
             working = min(ceil(tiles * steps / share), units)
             tail = finishing + self._gathering(ceil(steps / share) + straddles)
             total = (tiles - streamed) / units * (steps * step + finishing) + share * step + tail
-            is_lean = self.has_roles and mac_m > _THIN
+            is_lean = self.has_roles and mac_m > FEW_ROWS
             total += straddles * self._gathering(2) * (0.65 if is_lean else 1)
             total *= self._streaming_cost(tiles / units)
             if traffic > _CACHE_BYTES:  # workgroups that read the same operands no longer do so at the same time

@@ -3,7 +3,7 @@
 from roller.lowering.defaults.idle import idle_setting
 from roller.lowering.defaults.model import stage_bytes
 from roller.lowering.job import FACTOR_BLOCK, Job, Reduce
-from roller.lowering.matching import sums_held, waves_along
+from roller.lowering.matching import sets_of_sums, sums_held, waves_along
 from roller.lowering.parameters import Parameters
 from roller.lowering.passes.stream_k import splits_k
 from roller.lowering.target import MatrixInstruction, Target
@@ -35,11 +35,10 @@ def objection(job: Job, target: Target, instruction: MatrixInstruction, paramete
         return f"a workgroup has at most {target.max_threads} threads"
     if threads * number("workgroups_per_cu") > target.resident_threads:
         return f"workgroups_per_cu times {threads} threads must not exceed {target.resident_threads}"
-    sums = sums_held(job, parameters)
-    if job.products[0].factor:
-        sums *= 1 if instruction.reads_shared else 2
-        if FACTOR_BLOCK * number("workgroup_size_z") ** instruction.reads_shared % number("mac_k"):
-            return f"mac_k = {number('mac_k')} must divide the scales' blocks of {FACTOR_BLOCK}"
+    k_sharers = number("workgroup_size_z") if instruction.reads_shared else 1  # that take k in whole runs
+    if job.products[0].factor and FACTOR_BLOCK * k_sharers % number("mac_k"):
+        return f"mac_k = {number('mac_k')} must divide the scales' blocks of {FACTOR_BLOCK}"
+    sums = sums_held(job, parameters) * sets_of_sums(job, instruction)
     registers = min(target.max_registers, target.registers // threads // number("workgroups_per_cu"))
     if sums + _SPARE_REGISTERS + _FOR_PRODUCERS * instruction.reads_shared > registers:
         return f"each thread would hold {sums} sums in its {registers} registers; choose a smaller tile or more waves"

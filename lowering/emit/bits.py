@@ -110,3 +110,8 @@ def pack_vector(code: Builder, pieces: Sequence[Piece], bits: int, lane: str = I
     if lane == FLOAT:
         return code.vector([float_of(code, piece) for piece in pieces])
     return code.vector(pack(code, pieces, bits))
+
+
+def in_pairs(operands: Sequence[Sequence[Piece]]) -> list[list[Sequence[Piece]]]:
+    """For each two neighbouring elements, every operand's pieces."""
+    return [[run[first : first + 2] for run in operands] for first in range(0, len(operands[0]), 2)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from roller.lowering.emit.bits import Piece, code_of, pack, pieces_of, word_at
+from roller.lowering.emit.bits import Piece, code_of, in_pairs, pack, pieces_of, word_at
 from roller.lowering.emit.builder import FLOAT, I32, Value, integer
 from roller.lowering.emit.numbers import Numbers
 from roller.lowering.nvidia.tables import PTX_TYPES
@@ -22,12 +22,11 @@ class NvidiaNumbers(Numbers):
         if result is INT8:
             return list(map(self._as_integer, *operands))
         if op == "fold" and operands[1][::2] == operands[1][1::2]:  # into fp16, with one shift for each pair
-            pairs = ((operands[0][i : i + 2], operands[1][i]) for i in range(0, len(operands[0]), 2))
-            return pieces_of([self._folded(source, *pair) for pair in pairs], 16, len(operands[0]))
+            words = [self._folded(source, pair, shift) for pair, (shift, _) in in_pairs(operands)]
+            return pieces_of(words, 16, len(operands[0]))
         widens = (op, scales) in (("mul", [E8M0]), ("mul_by_modest", [E8M0]), ("convert", []))
         if widens and result is BF16 and source in (FP4, FP6, BF6, FP8, BF8) and len(operands[0]) % 2 == 0:
-            runs = ([run[first : first + 2] for run in operands] for first in range(0, len(operands[0]), 2))
-            words = [self._widened(op, source, *run) for run in runs]
+            words = [self._widened(op, source, *pair) for pair in in_pairs(operands)]
             return pieces_of(words, 16, len(operands[0]))
         return super().compute(op.removesuffix("_by_modest"), result, dtypes, operands)
 

@@ -30,6 +30,7 @@ from roller.lowering.control import (
     substitute,
 )
 from roller.lowering.kernel_graph import KernelGraph
+from roller.lowering.matching import sets_of_sums
 from roller.lowering.passes.pipeline_lockstep import is_asynchronous
 from roller.lowering.passes.timetable import Load, Timetable
 from roller.ops.expr import Index
@@ -67,7 +68,7 @@ class _Step:
         instruction = find(loop.body, Multiply)[0].instruction
         assert instruction
         self.latency = ceil(_READ_CLOCKS / instruction.clocks)
-        sums = kernel.sums * (2 if kernel.job.products[0].factor else 1)
+        sums = kernel.sums * sets_of_sums(kernel.job, instruction)
         room = kernel.target.registers_beside(sums, kernel.threads * self.parameters.number("workgroups_per_cu"))
         room -= _OTHER_REGISTERS + sum(fetch.words for fetch in self.table.fetches)
         wanted = sum(load.words for load in self.table.loads)

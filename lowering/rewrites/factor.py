@@ -25,7 +25,7 @@ def with_factors(job: Job) -> Job | None:
             return value
         # Converted even from fp32, so that the factor outlives the registers that its scales are loaded to.
         moved = (Term(Apply(FP32, "convert", (side.scale,))) for side in sides(value) if side.scale and _moves(side))
-        kept = (None if _moves(side) else side.scale for side in sides(value))
-        return Product(value.dtype, value.a, value.b, next(kept), next(kept), factor=reduce(Term.__mul__, moved).value)
+        scale_a, scale_b = (None if _moves(side) else side.scale for side in sides(value))
+        return Product(value.dtype, value.a, value.b, scale_a, scale_b, factor=reduce(Term.__mul__, moved).value)
 
     return job.rewritten(factored)

@@ -6,7 +6,7 @@ folded into the elements. A survey of the scales finds the tops, and raises a fl
 some line does not fit. The first way whose flag is down runs; the last way is the job as it was.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
@@ -61,9 +61,9 @@ class Folded(NamedTuple):
         return replace(maker, guard=self.early_guards[way], tables=(*maker.tables, raised))
 
 
-def _folds(side: Side, dtypes: Container[DataType] = (FP4,)) -> bool:
+def _folds(side: Side, dtype: DataType) -> bool:
     data, scale = side
-    return data.dtype in dtypes and scale is not None and scale.dtype is E8M0 and constant_in_blocks(scale, BLOCK)
+    return data.dtype is dtype and scale is not None and scale.dtype is E8M0 and constant_in_blocks(scale, BLOCK)
 
 
 @lru_cache(1024)
@@ -89,13 +89,13 @@ def float_window(job: Job, target: Target) -> Window | None:
         window = Window(family[1], -13, 13)  # the two kinds of E5M2 hold the same folded values
     else:
         return None
-    fits = all(_folds(side, (dtype,)) for side in scaled)
+    fits = all(_folds(side, dtype) for side in scaled)
     return window if fits and _has_unit(target, window.dtype, job.parameters) else None
 
 
 def can_fold_to_integers(job: Job, target: Target, depth: int) -> bool:
     """Of a job that can fold, and whose k is `depth` long."""
-    fit = all(_folds(side) for product in job.products for side in sides(product))
+    fit = all(_folds(side, FP4) for product in job.products for side in sides(product))
     return fit and depth <= _DEEPEST_INTEGER_SUM and _has_unit(target, INT8, job.parameters)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from roller.lowering.control import Copy, find
 from roller.lowering.copies import vector_values
+from roller.lowering.defaults.model import FEW_ROWS
 from roller.lowering.job import Job, Product, Read, Value, reads_of
 from roller.lowering.matching import instruction_of
 from roller.lowering.passes import PASSES
@@ -16,8 +17,6 @@ from roller.lowering.rewrites.k_order import AS_IT_COMES, matching_layout
 from roller.lowering.rewrites.operands import block_of, stored_first
 from roller.lowering.target import Target
 from roller.ops.layout import Layout
-
-FEW_ROWS = 64  # with no more rows or columns than this, reading the weights is all the work
 
 
 @lru_cache(1024)
