@@ -77,6 +77,7 @@ PRODUCTS = {
     "blocks-of-16": partial(scaled, a="fp4", b="fp4", block=16, scale_type="e4m3"),
     "plain-weights": partial(scaled, a=None, b="fp4", prepare=lambda *parts: parts),
     "fp16-mxfp4": lambda x, w: scaled(x.half(), w, None, "fp4"),
+    "fp32-mxfp4": lambda x, w: scaled(x.float(), w, None, "fp4"),
     "quantize-a": lambda x, w: partial(scaled(x, w, None, "fp4"), quantize_a="fp4"),
     "swiglu-mlp": mlp,  # three products
     "MXLinear": lambda x, w: partial(MXLinear.from_linear(linear(w)), x),

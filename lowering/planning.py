@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
+from math import inf
 
 from roller.lowering.defaults import with_defaults
-from roller.lowering.defaults.model import FEW_ROWS, ROW_STEP
+from roller.lowering.defaults.model import FEW_ROWS, ROW_STEP, Problem
 from roller.lowering.defaults.products import product_clocks
 from roller.lowering.job import Job, reads_of
 from roller.lowering.parameters import Parameters
@@ -15,6 +16,7 @@ from roller.lowering.rewrites.fold import INTEGERS, Folded, Window, can_fold_to_
 from roller.lowering.rewrites.interleave import interleave
 from roller.lowering.rewrites.relayout import converted_first, relayout
 from roller.lowering.rewrites.survey import keeps_lines_together, survey_read_by, with_own_survey
+from roller.lowering.rewrites.thirds import BYTES_TO_CUT, in_thirds
 from roller.lowering.rewrites.widen import widen
 from roller.lowering.symbols import Symbols
 from roller.lowering.target import Target
@@ -32,6 +34,7 @@ _WIDENS_ONCE_FROM = 320  # the same for widening values that straddle bytes
 _THIN_TILE = 2048
 _LONGEST_LINE = 32768  # that one workgroup can hold in registers
 _FOLDED_EVERY_WAY = 2**22  # values of an operand, up to which that is quicker than waiting for the flags
+_LAUNCH_CLOCKS = 3500  # that a small kernel before a product adds
 _SURVEY_CLOCKS = 6000  # by which the kernels before a folded product outlast one that widens its rows
 _ALWAYS_FOLDS = 2**36  # multiply-adds, from which those kernels are never the greater cost
 
@@ -57,6 +60,9 @@ class _Planner:
         return tuple((with_defaults(job, self.target, self.symbols),) for job in jobs)
 
     def with_products(self, job: Job) -> list[Stage]:
+        if (thirds := in_thirds(job, self.target)) and self.is_quicker_by_thirds(job, thirds[1]):
+            makers, job = thirds
+            return [self.side_by_side(makers), *self.with_products(job)]
         try:
             if factored := with_factors(job):
                 return self.plainly(factored)
@@ -95,6 +101,19 @@ class _Planner:
             return replace(job, parameters=Parameters(rewrite_operands="all"))
         return job
 
+    def _clocks(self, job: Job) -> float:
+        return product_clocks(widen(job, self.target), self.target, self.symbols)
+
+    def is_quicker_by_thirds(self, job: Job, by_thirds: Job) -> bool:
+        whole = cut = inf  # for a way that does not suit what was asked
+        with suppress(RollerError):
+            whole = self._clocks(job)
+        with suppress(RollerError):
+            cut = self._clocks(with_factors(by_thirds) or by_thirds)
+        sizes = Problem.of(job, self.target, self.symbols.value, units=1)  # which are the same for invariant batches
+        cutting = _LAUNCH_CLOCKS + BYTES_TO_CUT * sizes.batch * sizes.m * sizes.k / self.target.bytes_per_clock
+        return cutting + cut < whole
+
     def is_worth_folding(self, job: Job, window: Window) -> bool:
         batch, cols, depth = (self.symbols.value(job.size(axis)) for axis in "bnk")
         rows = self._rows_per_matrix(job)
@@ -106,9 +125,7 @@ class _Planner:
         is_rated = not job.parameters.given and (self.target.producer_waves or window.dtype.bits > 8)
         if not is_rated or rows * cols * depth > _ALWAYS_FOLDS:
             return not is_thin
-        ways = (fold(job, (window,)).ways[0], job)
-        folded, widened = (product_clocks(widen(way, self.target), self.target, self.symbols) for way in ways)
-        return folded + _SURVEY_CLOCKS < widened
+        return self._clocks(fold(job, (window,)).ways[0]) + _SURVEY_CLOCKS < self._clocks(job)
 
     def folded(self, job: Job, floats: Window) -> list[Stage]:
         if can_fold_to_integers(job, self.target, self.symbols.value(job.size("k"))):

@@ -94,8 +94,8 @@ def _step_clocks(job: Job, target: Target, instruction: MatrixInstruction, param
         values = sqrt(mac_m * mac_n * parameters.threads) * 2 * len(job.products)
         multiplying = max(multiplying, values * 4 / _SHARED_BYTES_PER_CLOCK)
     sizes = {side: size for side, size in (("a", mac_m), ("b", mac_n)) if side not in converted_first}
-    widened = sum(size for side, size in sizes.items() if not isinstance(getattr(job.products[0], side), Read))
-    widened *= len(job.products)
+    operands = {(side, getattr(product, side)) for side in sizes for product in job.products}
+    widened = sum(sizes[side] for side, operand in operands if not isinstance(operand, Read))
     fetched = mac_m * a_bytes / number("workgroup_cluster_size_y") + mac_n * b_bytes / number(
         "workgroup_cluster_size_x"
     )
@@ -148,7 +148,8 @@ class Candidate:
             self.step += _FACTOR_CLOCKS * parameters.threads * (mac_m if parameters.swap_operands else mac_n)
         (self.a_bytes, _), (self.b_bytes, _) = operand_bytes(job)
         # Rows that an earlier kernel converts go on to the end of their tile.
-        lacks_rows = self.has_roles and not job.groups and isinstance(job.products[0].a, Read)
+        a = job.products[0].a
+        lacks_rows = self.has_roles and not job.groups and isinstance(a, Read) and "m" not in dict(a.place.ends)
         self.missing_row_clocks = lacks_rows * mac_k * self.a_bytes / _MISSING_BYTES_PER_CLOCK
         self.sums, self.sharers_at_once = sums_held(job, parameters), sharers_at_once(job, parameters)
         self.sum_clocks = mac_m * mac_n * 4 * len(job.products) * number("workgroup_size_z") / STORE_BYTES_PER_CLOCK

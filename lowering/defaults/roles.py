@@ -91,7 +91,8 @@ def _pipelined(job: Job, instruction: MatrixInstruction, tile: Parameters, in_sh
     tile = tile.completed(mac_k=depth, workgroup_mapping_dim=int(is_thin), workgroup_mapping_value=band)
     clusters = [tile]
     shared_lines = tile.number("mac_m" if in_shared == "a" else "mac_n")
-    is_large = tile.number("mac_m") * tile.number("mac_n") >= 128 * 128 and not shared_lines & (shared_lines - 1)
+    sums = tile.number("mac_m") * tile.number("mac_n") * len(job.products)
+    is_large = sums >= 128 * 128 and not shared_lines & (shared_lines - 1)
     if is_large and not (tile.workgroup_cluster_size_x or tile.workgroup_cluster_size_y):
         clusters.append(tile.completed(**{f"workgroup_cluster_size_{'y' if in_shared == 'a' else 'x'}": 2}))
     for clustered in clusters:

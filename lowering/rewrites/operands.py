@@ -40,18 +40,18 @@ def over_lines(job: Job, value: Value, name: str, along: str, block: int = 1) ->
     return replace(holder, writes=()), holder.rewritten(moved).writes[0].value
 
 
-def stored_first(job: Job, value: Value, name: str, layout: Layout, pads_to: int, in_tiles: bool) -> tuple[Job, Read]:
+def stored_first(job: Job, value: Value, name: str, layout: Layout, pads_to: int, tile: int = 0) -> tuple[Job, Read]:
     """The job that stores an operand as lines x k, with zeros up to a multiple of `pads_to`, and a Read of that.
 
-    With `in_tiles`, the Read goes on to the end of the last tile, through lines that nothing writes.
+    A copy engine is slow to make up lines that lie outside their tensor. So with a `tile`, the Read goes on to a
+    multiple of that, through lines that nothing writes.
     """
     block = block_of(value)
     maker, made = over_lines(job, value, name, "n", block)
     length = maker.size("n")
     padded = length if known_factor(length) % pads_to == 0 else round_up(length, pads_to)
-    axis, number = lines_axis(value), job.parameters.number
-    patch = number(f"mac_{axis}") * number(f"workgroup_cluster_size_{'x' if axis == 'm' else 'y'}")
-    lines = round_up(maker.size("m"), patch) if in_tiles else maker.size("m")
+    axis, in_tiles = lines_axis(value), bool(tile) and not job.groups
+    lines = round_up(maker.size("m"), tile) if in_tiles else maker.size("m")
     memory = Memory.temporary(name, value.dtype, layout, lines, padded)
     batch = B if "b" in dict(maker.sizes) else 0
     maker = replace(

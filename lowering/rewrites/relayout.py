@@ -14,7 +14,7 @@ from roller.lowering.passes.stage import stage_operands
 from roller.lowering.passes.translate import translate
 from roller.lowering.prepared import scale_layout
 from roller.lowering.rewrites.k_order import AS_IT_COMES, matching_layout
-from roller.lowering.rewrites.operands import block_of, stored_first
+from roller.lowering.rewrites.operands import block_of, lines_axis, stored_first
 from roller.lowering.target import Target
 from roller.ops.layout import Layout
 
@@ -46,8 +46,7 @@ def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
 
 def _fetchable(job: Job, target: Target, first: Mapping[Value, tuple[Layout, int]]) -> tuple[tuple[Job, ...], Job]:
     """Rewrites the operands in `first`, and then whatever the copy engine still cannot fetch."""
-    # The copy engine is slow to make up lines that lie outside their tensor.
-    makers, job = _rewritten(job, first, 0, in_tiles=not job.groups)
+    makers, job = _rewritten(job, first, 0, in_tiles=True)
     unfetched = _unfetched(job, target)
     operands = [
         x
@@ -83,9 +82,15 @@ def _rewritten(
     """`layouts` gives each operand's new layout, and the multiple that k is padded to."""
     makers, reads = [], {}
     for number, (value, layout) in enumerate(layouts.items(), first):
-        maker, reads[value] = stored_first(job, value, f"{job.name}_operand{number}", *layout, in_tiles)
+        tile = _lines_of_cluster(job, lines_axis(value)) if in_tiles else 0
+        maker, reads[value] = stored_first(job, value, f"{job.name}_operand{number}", *layout, tile)
         makers.append(maker)
     return tuple(makers), with_operands(job, reads)
+
+
+def _lines_of_cluster(job: Job, axis: str) -> int:
+    number = job.parameters.number
+    return number(f"mac_{axis}") * number(f"workgroup_cluster_size_{'x' if axis == 'm' else 'y'}")
 
 
 def with_operands(job: Job, new: Mapping[Value, Value]) -> Job:
