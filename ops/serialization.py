@@ -31,6 +31,8 @@ def read_json(text: str | bytes, what: str) -> Any:
                 raise RollerError(f"{what} gives the key {key!r} twice in one object; keep one")
         return dict(pairs)
 
+    if not isinstance(text, str | bytes | bytearray):
+        raise RollerError(f"{what} must be JSON text or bytes, such as a file's read_bytes(), not {text!r:.100}")
     if len(text) > MAX_JSON_BYTES:
         raise RollerError(f"{what} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
     try:

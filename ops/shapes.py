@@ -90,10 +90,14 @@ def infer(cmd: Command, given: Mapping[str, Shape]) -> dict[int, Shape]:
     return _Inference(cmd, given).run()
 
 
-def output_shapes(cmd: Command, given: Mapping[str, Shape], shapes: Mapping[int, Shape]) -> dict[str, Shape]:
-    """`shapes` is what `infer` made of `given`."""
-    ranks: list[int] = []  # as NumPy would have them
+def _ranks(cmd: Command, given: Mapping[str, Shape], shapes: Mapping[int, Shape]) -> list[int]:
+    """Each tag's number of axes, as NumPy would have it."""
+    ranks: list[int] = []
     for tag, op in enumerate(cmd.operations):
+        picks_rows = isinstance(op, ops.Gather) or (isinstance(op, ops.Slice) and op.rows != ops.WHOLE)
+        if picks_rows and ranks[source := op.operands[0]] == 1:
+            fix = "slice it as x[:, 2:]" if isinstance(op, ops.Slice) else "pass it as a column, of shape (n, 1)"
+            raise RollerError(f"{op.kind} %{tag} picks rows, but {cmd.describe(source)} is a vector, so one row: {fix}")
         if isinstance(op, ops.Tensor):
             column = op.sizes[1] == 1
             ranks.append(len(shapes[tag] if column or op.batch else given.get(op.name, ())))
@@ -101,6 +105,12 @@ def output_shapes(cmd: Command, given: Mapping[str, Shape], shapes: Mapping[int,
             ranks.append(len(shapes[tag]))
         else:
             ranks.append(min(max((ranks[operand] for operand in op.operands), default=0), len(shapes[tag])))
+    return ranks
+
+
+def output_shapes(cmd: Command, given: Mapping[str, Shape], shapes: Mapping[int, Shape]) -> dict[str, Shape]:
+    """`shapes` is what `infer` made of `given`."""
+    ranks = _ranks(cmd, given, shapes)
     result = {}
     for name, tag in cmd.outputs.items():
         store = cmd.operations[cmd.stores[name]]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from .errors import RollerError
@@ -18,10 +20,7 @@ class Ref(int):
 
 
 class Tag:
-    """The result of one operation. Arithmetic, `<`, `>` and slicing add operations to its Command.
-
-    `==` compares tags, so that they work as keys; `eq` and `ne` compare their values.
-    """
+    """The result of one operation. Arithmetic, comparisons and slicing add operations to its Command."""
 
     __slots__ = ("command", "index")
     __array_ufunc__ = None  # makes `np.float32(2) * tag` come here
@@ -36,10 +35,11 @@ class Tag:
     def __hash__(self) -> int:
         return hash(self.index)
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Tag):
-            return other.command is self.command and other.index == self.index
-        return isinstance(other, int) and other == self.index
+    def __eq__(self, other: object) -> Any:
+        return _Comparison("equal", self, other) if isinstance(other, Tag | Real) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return _Comparison("not_equal", self, other) if isinstance(other, Tag | Real) else NotImplemented
 
     def __repr__(self) -> str:
         return f"%{self.index}"
@@ -133,3 +133,25 @@ class Tag:
 
     def ne(self, other: Tag | float) -> Tag:
         return self.command.execute("not_equal", self, other)
+
+
+class _Comparison(Tag):
+    """`a == b` or `a != b`. As an operand it compares their values; Python's `if`, `in` and dicts compare the tags."""
+
+    def __init__(self, name: str, first: Tag, second: Any) -> None:
+        self.command, self._name, self._first, self._second = first.command, name, first, second
+
+    @cached_property
+    def index(self) -> int:  # type: ignore[override]
+        return self.command.execute(self._name, self._first, self._second).index
+
+    def __bool__(self) -> bool:
+        first, second = self._first, self._second
+        if isinstance(second, Tag):
+            is_same = second.command is first.command and second.index == first.index
+        else:
+            is_same = isinstance(second, int) and second == first.index
+        return is_same == (self._name == "equal")
+
+    def __repr__(self) -> str:
+        return f"({self._first!r} {'==' if self._name == 'equal' else '!='} {self._second!r})"

@@ -68,14 +68,14 @@ class Interface:
             for name in command.tensors
         }
         self.scattered = {name for name, tag in command.stores.items() if len(command.operations[tag].operands) > 2}
-        self.indices: list[tuple[str, int, bool]] = []  # each Tensor's name, whose rows it counts, and if as offsets
+        self.indices: list[tuple[str, int, ops.Operation]] = []  # each Tensor's name, whose rows it counts, its user
         for op in command.operations:
             if isinstance(op, ops.Gather):
-                self.indices.append((command.name(op.index), op.source, False))
+                self.indices.append((command.name(op.index), op.source, op))
             elif isinstance(op, ops.Store) and op.rows is not None:
-                self.indices.append((command.name(op.rows), op.tensor, False))
+                self.indices.append((command.name(op.rows), op.tensor, op))
             elif isinstance(op, ops.T_Mul) and op.groups is not None:
-                self.indices.append((command.name(op.groups), op.a, True))
+                self.indices.append((command.name(op.groups), op.a, op))
 
     def check_names(self, names: Mapping[str, Any]) -> None:
         for name in names:
@@ -147,14 +147,18 @@ class Binding:
 
     def _check_indices(self) -> None:
         """Of those on the host: reading the others would mean waiting for the GPU."""
-        for name, tag, are_offsets in self.interface.indices:
+        for name, tag, op in self.interface.indices:
             if name not in self.operands or self.operands[name].place:
                 continue
             rows, values = self.shapes[tag][0], np.asarray(self.arguments[name]).astype(np.int64).ravel()
-            if are_offsets and (values[0] != 0 or values[-1] != rows or (np.diff(values) < 0).any()):
-                raise RollerError(f"the offsets in {name} must rise from 0 to the {rows} rows, but are {values}")
-            if not are_offsets and (outside := values[(values < 0) | (values >= rows)]).size:
+            if isinstance(op, ops.T_Mul):
+                if values[0] != 0 or values[-1] != rows or (np.diff(values) < 0).any():
+                    raise RollerError(f"the offsets in {name} must rise from 0 to the {rows} rows, but are {values}")
+            elif (outside := values[(values < 0) | (values >= rows)]).size:
                 raise RollerError(f"{name} holds the index {outside[0]}, but rows run from 0 to {rows - 1}")
+            elif isinstance(op, ops.Store) and (found := np.unique_counts(values)).counts.max(initial=0) > 1:
+                repeated = found.values[found.counts.argmax()]
+                raise RollerError(f"{name} holds the index {repeated} more than once, and a scatter would lose rows")
 
     def _home(self) -> tuple[Place | None, Any]:
         """The GPU of the device arrays, and an array of the library that outputs belong to."""

@@ -180,3 +180,11 @@ def test_stored_operations_can_be_added_to_another_command():
     for op in mlp().operations:
         cmd.add(op)
     assert str(cmd) == str(mlp())
+
+
+def test_equality_as_an_operand_compares_values():
+    cmd = Command()
+    x, y = cmd.add(Tensor("x")), cmd.add(Tensor("y"))
+    assert x == cmd.tag("x") and x != y and x in [y, x] and x != None and len(cmd.operations) == 2  # noqa: E711
+    cmd.add(T_Store_Tiled(where(x == 0, 7, x) + ((x != y) & (np.float32(3) == y)) * 10, cmd.add(Tensor("z"))))
+    assert cmd.evaluate(x=[0.0, 2, 3], y=[3.0, 1, 3]).tolist() == [17, 2, 3]

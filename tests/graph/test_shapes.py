@@ -1,7 +1,7 @@
 import pytest
 
 from roller import RollerError
-from roller.ops import Command, E_RandomNumber, RandomNumberGenerator, T_Store_Linear, T_Store_Tiled, Tensor
+from roller.ops import Command, E_RandomNumber, Gather, RandomNumberGenerator, T_Store_Linear, T_Store_Tiled, Tensor
 from roller.testing import random_command
 from tests.graph.graphs import experts, gemm, mlp, mx_gemm
 
@@ -96,3 +96,14 @@ def test_random_values_take_the_shape_that_they_meet():
     assert cmd.infer({"y": (4, 6)})[number] == (4, 6)
     with pytest.raises(RollerError, match="nothing gives 'y' a shape"):
         cmd.infer({})
+
+
+@pytest.mark.parametrize("pick", [slice(2, None), slice(None, None, 2), "gather"], ids=str)
+def test_picking_rows_of_a_vector_is_refused(pick):
+    cmd = Command()
+    x, given = 2 * cmd.add(Tensor("x")), {"rows": (3,)} if pick == "gather" else {}
+    picked = cmd.add(Gather(x, cmd.add(Tensor("rows", "int32")))) if given else x[pick]
+    cmd.add(T_Store_Tiled(picked, cmd.add(Tensor("y"))))
+    assert cmd.output_shapes({"x": (6 if pick != slice(2, None) else 5, 1), **given}) == {"y": (3, 1)}
+    with pytest.raises(RollerError, match="is a vector, so one row"):
+        cmd.output_shapes({"x": (8,), **given})

@@ -87,6 +87,16 @@ def test_indices_on_the_host_must_be_in_range(name, index, value):
         program(**inputs)
 
 
+def test_a_scatter_may_not_name_a_row_twice_though_a_gather_may():
+    program = roller.compile(experts(), "gfx950", emulate=True)
+    inputs = make_inputs(program.command, SIZES)
+    inputs["tokens"][0] = inputs["tokens"][1]
+    program.check(inputs)
+    inputs["slots"][0] = inputs["slots"][1]
+    with pytest.raises(RollerError, match="more than once"):
+        program.check(inputs)
+
+
 @pytest.mark.parametrize("dtype", ["fp4", "bf16"])
 @pytest.mark.parametrize("order", "TN")
 @pytest.mark.parametrize("stored", "TN")
