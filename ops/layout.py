@@ -162,6 +162,11 @@ class Layout:
         return self.chain[:1] == (Transpose(),)
 
     @property
+    def tensor_order(self) -> str:
+        """The `order` of a Tensor that is declared in this layout."""
+        return "N" if (self.transposed if self.is_plain else self.flipped) else "T"
+
+    @property
     def fill(self) -> int:
         """The code in the padding that the last step adds."""
         return next((step.fill for step in reversed(self.steps) if not isinstance(step, Transpose)), 0)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from roller.ops.layout import Layout
 
 _RULE = "[PATTERN=]LAYOUT"
+_SCALE_NAME = re.compile(r"scales?(_inv)?$", re.IGNORECASE)
 
 
 def layout(
@@ -83,19 +84,24 @@ def _assign(rules: list[str], tensors: Mapping[str, "Description"]) -> dict[str,
     from roller.ops.types import SCALE_TYPES
 
     matrices = [name for name, tensor in tensors.items() if len(tensor.shape) > 1]
-    scales = [name for name in matrices if tensors[name].dtype in SCALE_TYPES]
+    # Other tools store e4m3 scales as fp8, and often e8m0 ones as bytes.
+    named = {name for name in matrices if _SCALE_NAME.search(name) and tensors[name].dtype.bits == 8}
+    scales = [name for name in matrices if tensors[name].dtype in SCALE_TYPES or name in named]
     others = [name for name in matrices if name not in scales]
     narrow = [name for name in others if tensors[name].dtype.bits <= 8 and tensors[name].dtype != "bool"]
+    split = (rule.split("=", 1) if "=" in rule.partition("(")[0] else ("", rule) for rule in rules)
+    parsed = [(pattern, as_layout(text)) for pattern, text in split]
+    has_weights = any(not (pattern or chosen.is_plain or is_for_scales(chosen)) for pattern, chosen in parsed)
     assigned: dict[str, Layout] = {}
-    for rule in rules:
-        pattern, text = rule.split("=", 1) if "=" in rule.partition("(")[0] else ("", rule)
-        chosen = as_layout(text)
+    for rule, (pattern, chosen) in zip(rules, parsed, strict=True):
         if pattern:
             picked = [name for name in matrices if fnmatchcase(name, pattern.strip())]
         elif chosen.is_plain:
             picked = matrices
+        elif is_for_scales(chosen):
+            picked = scales if scales or has_weights else narrow
         else:
-            picked = (scales or narrow) if is_for_scales(chosen) else (narrow or others)
+            picked = narrow or others
         if not picked:
             raise RollerError(f"{rule!r} picks no matrix: `roller layout FILE` lists the names for PATTERN=LAYOUT")
         assigned |= dict.fromkeys(picked, chosen)
@@ -145,4 +151,10 @@ def _convert(checkpoint: "Checkpoint", output: Path, old_rules: list[str], new_r
     changed = [(name, str(old[name].layout), str(new[name].layout)) for name in new if old[name] != new[name]]
     if changed:
         _print_table(("tensor", "from", "to"), changed)
+    orders = {name: (old[name].layout.tensor_order, x.tensor_order) for name, x in assigned.items() if not x.is_plain}
+    if turned := [name for name in orders if orders[name] == ("N", "T")]:
+        typer.echo(
+            f"Note: {turned[0]!r} was stored by columns, as K x N weights are, and is now tiled by rows. "
+            "Other libraries expect N x K: give such tensors the layout's transpose, as in 'aiter_weight().T'."
+        )
     typer.echo(f"Wrote {output}: {len(changed)} of {len(new)} tensors converted.")

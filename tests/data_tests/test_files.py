@@ -171,6 +171,26 @@ def test_the_command_converts_weights_and_scales_and_back(quark, tmp_path):
         assert checkpoint.metadata == {"format": "pt"}
 
 
+@pytest.mark.parametrize("scale_type", [np.uint8, ml_dtypes.float8_e4m3fn])
+def test_the_command_tells_scales_by_their_names_or_refuses(tmp_path, scale_type):
+    path, rules = tmp_path / "x", ("--to", "aiter_weight", "--to", "cublas_128x4")
+    weight, scales = random_bytes(32, 128), random_bytes(32, 16).view(scale_type)
+    roller.save(path, {"q.weight": weight, "q.weight_scale": scales})
+    run(path, path, *rules)
+    assert [packed.layout for packed in roller.load(path).values()] == [layouts.aiter_weight(), layouts.cublas_128x4()]
+    roller.save(path, {"first": weight, "second": scales})
+    with pytest.raises(RollerError, match="'cublas_128x4' picks no matrix"):
+        run(path, path, *rules)
+
+
+def test_the_command_points_out_weights_that_were_stored_by_columns(tmp_path):
+    weight = preSwizzle(random_bytes(64, 128), "plain")
+    roller.save(tmp_path / "x", {"w": weight.T})
+    assert "'aiter_weight().T'" in run(tmp_path / "x", tmp_path / "out", "--to", "aiter_weight")
+    assert "Note" not in run(tmp_path / "x", tmp_path / "out", "--to", "aiter_weight().T")
+    assert np.array_equal(roller.load(tmp_path / "out")["w"].data, preSwizzle(weight, "aiter_weight").data)
+
+
 def test_the_command_undoes_another_tools_shuffle(tmp_path):
     scales = random_bytes(32, 8)
     path = foreign(tmp_path / "x", {"s": preSwizzle(scales, layouts.gfx950_scales()).data.reshape(32, 8)})
