@@ -62,15 +62,6 @@ def quantize_codes(
         return dtype.encode(wide / spread(divisors(scales, scale_type), axis, block, length)), scales
 
 
-def dequantize_codes(
-    codes: ArrayLike, scales: ArrayLike, dtype: DataType, axis: int, block: int, scale_type: DataType = E8M0
-) -> NDArray[np.float64]:
-    """Each element times its block's scale, exactly."""
-    values = dtype.decode(codes)
-    with np.errstate(invalid="ignore"):
-        return np.asarray(values * spread(scale_type.decode(scales), axis, block, values.shape[axis]))
-
-
 def spread(per_block: NDArray[Any], axis: int, block: int, length: int) -> NDArray[Any]:
     """One entry for each block as one for each of the `length` values along `axis`."""
     return per_block.take(np.arange(length) // block, axis)
@@ -79,3 +70,13 @@ def spread(per_block: NDArray[Any], axis: int, block: int, length: int) -> NDArr
 def scale_shape(shape: tuple[int, ...], axis: int, block: int) -> tuple[int, ...]:
     axis %= len(shape)
     return (*shape[:axis], ceil_div(shape[axis], block), *shape[axis + 1 :])
+
+
+def block_length(size: int, scales: int, first_choice: int) -> int | None:
+    """How many of `size` values share each of `scales`. Two or more scales leave only one power of two from 8 up."""
+    return next((x for x in (first_choice, *(1 << n for n in range(3, 17))) if ceil_div(size, x) == scales), None)
+
+
+def block_shape(axis: int, block: int) -> tuple[int, int]:
+    """Of blocks along the axis -1 or -2."""
+    return (1, block) if axis == -1 else (block, 1)

@@ -3,19 +3,20 @@
 import functools
 import math
 import numbers
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from roller.data import Packed
-from roller.data.arrays import host_array
+from roller.data.arrays import holds_pairs, host_array
+from roller.data.tracing import is_being_traced, untraced
 from roller.lowering import targets
 from roller.lowering.parameters import Parameters
 from roller.ops import BlockQuantize, BlockScale, Command, Scalar, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
+from roller.ops.quantization import block_length
 from roller.ops.tags import Tag
 from roller.ops.types import E8M0, FP32, DataType, as_scale_type, data_type
 from roller.program import Program
@@ -43,13 +44,12 @@ def _inspect(name: str, value: Any, packed_order: str) -> tuple[_Form, tuple[int
     """An array's form, and its shape in values. `packed_order` has K contiguous."""
     if isinstance(value, Packed):
         tiled = None if value.resolved.is_plain else value.layout
-        order = "N" if (tiled.flipped if tiled else value.resolved.transposed) else "T"
-        return _Form(value.dtype, order, len(value.shape) == 3, tiled), tuple(value.shape)
+        return _Form(value.dtype, value.resolved.tensor_order, len(value.shape) == 3, tiled), tuple(value.shape)
     if place_of(value):
         shape, strides, type_name, _ = library_of(value).locate(value)[0]
     else:
         array = host_array(value, name)[0]
-        shape, strides, type_name = array.shape, array.strides, str(getattr(value, "dtype", array.dtype))
+        shape, strides, type_name = array.shape, array.strides, str((value if holds_pairs(value) else array).dtype)
     try:
         dtype = data_type(type_name)
     except RollerError as error:
@@ -67,10 +67,8 @@ def _inspect(name: str, value: Any, packed_order: str) -> tuple[_Form, tuple[int
 
 
 def _block_along(name: str, size: int, scales: int, first_choice: int) -> int:
-    """How many values share a scale along one axis: a power of two, of which two or more scales leave only one."""
-    for block in (first_choice, *(1 << power for power in range(17))):
-        if -(-size // block) == scales and (block == first_choice or block >= 8):
-            return block
+    if block := block_length(size, scales, first_choice):
+        return block
     raise RollerError(
         f"{name} has {scales} scales for {size} values, which fits no block size; blocks of 32 need {-(-size // 32)}. "
         "scale_a is M x K/32 and scale_b is K/32 x N: is it transposed or padded?"
@@ -90,7 +88,7 @@ def _operand_forms(side: str, data: Any, scales: Any, block: int | None) -> tupl
     if scales is None:
         return form, None
     if isinstance(scales, numbers.Real) or (not place_of(array_in(scales)) and np.ndim(scales) == 0):
-        return form, _Form(E8M0 if isinstance(scales, np.uint8) else FP32, is_number=True)
+        return form, _Form(E8M0 if str(getattr(scales, "dtype", "")).endswith("uint8") else FP32, is_number=True)
     name = f"scale_{side}"
     scale_form, scale_shape = _inspect(name, scales, order)
     dtype = as_scale_type(scale_form.dtype)
@@ -117,7 +115,7 @@ def _declare(cmd: Command, name: str, form: _Form) -> Tag:
 
 @functools.lru_cache(512)
 def _program(
-    forms: tuple[_Form | None, ...], quantize_a: DataType | None, target: str, parameters: Parameters
+    forms: tuple[_Form | None, ...], quantized_a: _Form | None, target: str, parameters: Parameters
 ) -> Program:
     cmd = Command()
     tags = {
@@ -128,9 +126,9 @@ def _program(
     for side, scales in zip("AB", forms[2:4], strict=True):
         if scales and (scales.block or scales.is_number):
             tags[side] = cmd.add(BlockScale(tags[side], tags.pop(f"scale{side}"), scales.block))
-    if quantize_a:
-        elements = cmd.add(BlockQuantize(tags["A"], quantize_a))
-        tags["A"] = cmd.add(BlockScale(elements, elements.scales, (1, 32)))
+    if quantized_a and quantized_a.block:
+        elements = cmd.add(BlockQuantize(tags["A"], quantized_a.dtype, quantized_a.block))
+        tags["A"] = cmd.add(BlockScale(elements, elements.scales, quantized_a.block))
     result = cmd.add(T_Mul(tags["A"], tags["B"]))
     for factor in ("scaleA", "scaleB", "alpha"):
         result = tags[factor] * result if factor in tags else result
@@ -173,13 +171,17 @@ def program_for(
     )
     if quantize_a and scales_a:
         raise RollerError("quantize_a makes a's scales: leave out scale_a")
+    spare_block = None if any(x and x.block for x in (scales_a, scales_b)) else block
+    if spare_block and not quantize_a:
+        raise RollerError(f"block is {block}, but there are no block scales: pass scale_a or scale_b, or leave it out")
+    quantized_a = _Form(data_type(quantize_a), block=(1, spare_block or 32)) if quantize_a else None
     place = next(filter(None, (place_of(array_in(value)) for value in values)), None)
     name = (
         targets.target(target).name
         if target
         else (devices.gpu_at(*place).target if place else devices.default_target())
     )
-    return _program(forms, quantize_a and data_type(quantize_a), name, Parameters.of(**parameters))
+    return _program(forms, quantized_a, name, Parameters.of(**parameters))
 
 
 def matmul(
@@ -211,20 +213,19 @@ def matmul(
         raise RollerError("alpha and beta are single numbers: a factor for each row or column is a scale") from None
     if c is None and adds_c:
         raise RollerError(f"beta is {beta!r:.100}, but there is no c to scale: pass c=, or leave beta out")
-    if (torch := sys.modules.get("torch")) and torch.compiler.is_compiling():
-        from roller.torch import traced_matmul
+    if is_being_traced() and out is None and stream is None:
+        from roller.torch import can_trace, traced_matmul
 
-        options = {
-            "block": block,
-            "quantize_a": quantize_a,
-            "target": target,
-            "out": out,
-            "stream": stream,
-            **parameters,
-        }
-        return traced_matmul(a, b, scale_a, scale_b, c, alpha, beta, out_dtype, options)
+        if can_trace(alpha, beta, out_dtype):
+            options = {"block": block, "quantize_a": quantize_a, "target": target, **parameters}
+            return traced_matmul(a, b, scale_a, scale_b, c, alpha, beta, out_dtype, options)
     values = (a, b, scale_a, scale_b, c, out, alpha if is_scaled else None, None if c is None else beta)
-    key = [out_dtype, target, block, quantize_a, type(scale_a), type(scale_b)]
+    return _launch(values, (out_dtype, target, block, quantize_a), parameters, stream)
+
+
+@untraced
+def _launch(values: tuple[Any, ...], settings: tuple[Any, ...], parameters: dict[str, Any], stream: Any) -> Any:
+    key = [*settings, type(values[2]), type(values[3])]
     if parameters:
         key += parameters.items()
     words = sign(values, key)
@@ -233,7 +234,7 @@ def matmul(
     except TypeError:  # a parameter is a list; the program makes do with its own plans
         plan = words = None
     if plan is None:
-        program = program_for(values, out_dtype, target, block, quantize_a, **parameters)
+        program = program_for(values, *settings, **parameters)
         arguments = {name: value for name, value in zip(ARGUMENT_NAMES, values, strict=True) if value is not None}
         if words is None or (plan := program.plan(arguments, ARGUMENT_NAMES)) is None:
             return program(**arguments, stream=stream)

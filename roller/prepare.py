@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from roller.data import Packed, as_packed, preSwizzle
+from roller.data.tracing import untraced
 from roller.lowering import prepared, targets
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
@@ -18,6 +19,7 @@ def layouts_for(target: str, dtype: DataType) -> tuple[Layout, Layout]:
     return prepared.data_layout(table, dtype).T, prepared.scale_layout(table).T
 
 
+@untraced
 def prepare(b: Any, scale_b: Any = None, target: str | None = None) -> tuple[Packed, Packed | None]:
     """Lays out K x N weights and their block scales for a target, by default this machine's.
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from roller import cache, tuned, variant_cache
 from roller.data.arrays import is_torch
+from roller.data.tracing import untraced
 from roller.lowering import compiler, llvm_process, targets
 from roller.lowering.parameters import Parameters
 from roller.lowering.variant import Binary, Call, Schedule
@@ -260,6 +261,7 @@ class Program:
             remember(self._plans, signature, plan)
         return plan, words
 
+    @untraced
     def __call__(self, /, *positional: Any, **arguments: Any) -> Any:
         if positional:
             raise RollerError(f"a program takes its arguments by name: {', '.join(self.interface.names)}")
@@ -267,6 +269,7 @@ class Program:
         plan, words = self.find_plan(arguments)
         return plan(tuple(arguments.values()), words, stream) if plan else self.run_staged(arguments, stream)
 
+    @untraced
     def bind(self, /, **arguments: Any) -> "Bound":
         """Fixes arguments for repeated calls. With all inputs fixed, outputs are made once and a call only launches."""
         return Bound(self, arguments)
@@ -294,6 +297,7 @@ class Bound:
                 # A torch tensor can be given other memory, and would then free that which the launch points to.
                 self._kept = [value.detach() for value in arguments.values() if is_torch(value)]
 
+    @untraced
     def __call__(self, /, **more: Any) -> Any:
         """`more` adds to the bound arguments, or replaces some, for this call."""
         if self._plan and not more:
@@ -306,6 +310,7 @@ class Bound:
         return self.program(**{**self.arguments, **stream, **more})
 
 
+@untraced
 def compile(
     cmd: Command,
     target: str | None = None,

@@ -3,22 +3,25 @@
 import functools
 import json
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 from urllib.parse import quote, unquote
 
 import torch
 
-from roller.data import Packed, dequantize, quantize
+from roller.data import Packed, as_packed, dequantize, in_layout, quantize
+from roller.data.storing import transposed
 from roller.matmul import ARGUMENT_NAMES, program_for
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
-from roller.ops.quantization import check_format
-from roller.ops.types import E8M0, data_type
+from roller.ops.quantization import block_length, check_format
+from roller.ops.types import E8M0, data_type, storage_type
 from roller.runtime.plan import Plan, remember, sign
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = "mx_format"
+_LARGEST_ERROR = 0.25  # relative; fp4 within its scales' range stays near 0.1
 
 
 class _Stored(NamedTuple):
@@ -51,6 +54,14 @@ def _as_tensor(packed: Packed) -> torch.Tensor:
     return packed.data if isinstance(packed.data, torch.Tensor) else torch.tensor(packed.data)
 
 
+def _values_as_tensor(x: Any, what: str) -> torch.Tensor:
+    """Of a tensor, an array, or a Packed as `roller.load` gives it."""
+    if isinstance(x, torch.Tensor):
+        return x.detach()
+    packed = in_layout(as_packed(x, what=what), Layout(), what)
+    return _as_tensor(packed).view(_torch_type(packed.dtype)).view(packed.shape)
+
+
 _plans: dict[tuple[Any, ...], Plan] = {}  # shared by layers of one format
 
 
@@ -63,8 +74,6 @@ def _arguments(given: Sequence[Any], forms: str, options: str) -> tuple[list[Any
     values, settings = list(given), json.loads(unquote(options))
     for index, form in enumerate(map(unquote, forms.split(","))):
         values[index] = _stored(form).around(values[index]) if form else values[index]
-    for index, name in ((2, "scale_a"), (3, "scale_b")):
-        values[index] = settings.pop(name, values[index])
     return values, settings
 
 
@@ -80,8 +89,11 @@ def _multiply(
     out_dtype: torch.dtype,
     forms: str,
     options: str,
+    number_a: float | None = None,
+    number_b: float | None = None,
 ) -> torch.Tensor:
-    given = (a, b, scale_a, scale_b, c, None, None if alpha == 1 else alpha, None if c is None else beta)
+    scales = (number_a if scale_a is None else scale_a, number_b if scale_b is None else scale_b)
+    given = (a, b, *scales, c, None, None if alpha == 1 else alpha, None if c is None else beta)
     words = sign(given, key := [forms, options, out_dtype])
     if words is None or (plan := _plans.get(tuple(key))) is None:
         values, settings = _arguments(given, forms, options)
@@ -89,8 +101,7 @@ def _multiply(
         arguments = dict(zip(ARGUMENT_NAMES, values, strict=True))
         if list(found := program.check(arguments).new_shapes["D"]) != list(shape):
             raise RollerError(f"the product is {found}, but was traced as {shape}: pack fp4 tensors along K")
-        has_number_scale = any(isinstance(x, int | float) for x in values[2:4])
-        if words is None or has_number_scale or (plan := program.plan(arguments, ARGUMENT_NAMES)) is None:
+        if words is None or (plan := program.plan(arguments, ARGUMENT_NAMES)) is None:
             program(**arguments | {"D": (result := a.new_empty(shape, dtype=out_dtype))})
             return result
         remember(_plans, tuple(key), plan)
@@ -167,13 +178,32 @@ def _constant_text(options: tuple[tuple[str, Any], ...]) -> str:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _constant_description(packed: Packed, identity: tuple[int, ...]) -> str:
-    return quote(_describe(packed))
+def _constant_description(shape: tuple[int, ...], dtype: str, layout: Layout, identity: tuple[int, ...]) -> str:
+    return quote(_description(_Stored(shape, dtype, layout)))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _torch_type(name: Any) -> Any:
-    return getattr(torch, data_type(name or "fp32").numpy.name)
+    return getattr(torch, storage_type(name or "fp32").numpy.name, None)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _cache_transpose(layout: Layout, identity: int) -> bool:
+    return layout.T is not None
+
+
+def traced_transpose(packed: Packed) -> Packed:
+    """What `Packed.T` does under `torch.compile`, which can guard only on a layout that it finds, not one it makes."""
+    _cache_transpose(packed.layout, id(packed.layout))
+    result = object.__new__(Packed)
+    fields = {"data": packed.data, "shape": transposed(packed.shape), "dtype": packed.dtype, "layout": packed.layout.T}
+    for name, value in fields.items():
+        object.__setattr__(result, name, value)
+    return result
+
+
+def can_trace(alpha: Any, beta: Any, out_dtype: Any) -> bool:
+    return isinstance(alpha, int | float) and isinstance(beta, int | float) and _torch_type(out_dtype) is not None
 
 
 def traced_matmul(
@@ -188,22 +218,29 @@ def traced_matmul(
     options: dict[str, Any],
 ) -> torch.Tensor:
     """What `roller.matmul` does under `torch.compile`: one call of the custom op."""
-    if options.pop("out") is not None or options.pop("stream") is not None:
-        raise RollerError("under torch.compile, roller.matmul takes neither out= nor stream=")
     tensors, forms = [], []
-    for name, value in (("a", a), ("b", b), ("scale_a", scale_a), ("scale_b", scale_b), ("c", c)):
-        if isinstance(value, int | float):
-            options[name], value = value, None
-        is_packed = isinstance(value, Packed)
-        # Taking the ids has the traced code guarded on this very layout and type.
-        identity = (id(value.layout), id(value.dtype), *value.shape) if is_packed else None
-        forms.append(_constant_description(value, identity) if is_packed else "")
-        tensors.append(None if value is None else torch.as_tensor(value.data if is_packed else value).detach())
+    for value in (a, b, scale_a, scale_b, c):
+        form = ""
+        if isinstance(value, Packed):  # taking the ids has the traced code guarded on this very layout and type
+            identity = (id(value.layout), id(value.dtype))
+            shape = tuple(map(operator.index, value.shape))  # of Packed that vary, it would be symbolic
+            form, value = _constant_description(shape, value.dtype.name, value.layout, identity), value.data
+        forms.append(form)
+        tensors.append(None if value is None or isinstance(value, int | float) else torch.as_tensor(value).detach())
     batches = [x.shape[0] for x in (a, b) if len(x.shape) == 3]
-    shape = [*([max(batches)] if batches else []), a.shape[-2], b.shape[-1]]
-    settings = _constant_text(tuple(options.items()))
-    result: torch.Tensor = _operator(*tensors, alpha, beta, shape, _torch_type(out_dtype), ",".join(forms), settings)
-    return result
+    sizes = [*([max(batches)] if batches else []), a.shape[-2], b.shape[-1]]
+    texts = ",".join(forms), _constant_text(tuple(options.items()))
+    numbers = [x if isinstance(x, int | float) else None for x in (scale_a, scale_b)]
+    return cast(torch.Tensor, _operator(*tensors, alpha, beta, sizes, _torch_type(out_dtype), *texts, *numbers))
+
+
+def _check_range(weight: torch.Tensor, elements: Packed, scales: Packed) -> None:
+    error = (torch.as_tensor(dequantize(elements, scales, axis=1)) - weight).norm() / weight.float().norm()
+    if error > _LARGEST_ERROR:
+        raise RollerError(
+            f"these weights are outside the range of {scales.dtype} scales on {elements.dtype}, and would be off by "
+            f"{error:.0%}: use e8m0 scales"
+        )
 
 
 class MXLinear(torch.nn.Module):
@@ -217,10 +254,9 @@ class MXLinear(torch.nn.Module):
     weight_scale: torch.Tensor
     bias: torch.Tensor | None
 
-    def __init__(
-        self, weight: Packed, scales: Packed, bias: torch.Tensor | None = None, activations: str | None = None
-    ) -> None:
+    def __init__(self, weight: Packed, scales: Packed, bias: Any = None, activations: str | None = None) -> None:
         super().__init__()
+        bias = None if bias is None else _values_as_tensor(bias, "the bias")
         if not isinstance(weight, Packed) or not isinstance(scales, Packed) or weight.ndim != 2:
             raise RollerError("MXLinear takes two Packed matrices; MXLinear.from_linear makes them from a layer")
         if bias is not None and tuple(bias.shape) != weight.shape[1:]:
@@ -229,7 +265,7 @@ class MXLinear(torch.nn.Module):
             check_format(data_type(activations), 32, E8M0, None)
         self.register_buffer("weight", _as_tensor(weight))
         self.register_buffer("weight_scale", _as_tensor(scales))
-        self.register_buffer("bias", None if bias is None else bias.detach())
+        self.register_buffer("bias", bias)
         self._set_format(_describe(weight), _describe(scales), activations and data_type(activations).name)
 
     def _set_format(self, weight: str, scales: str, activations: str | None) -> None:
@@ -259,6 +295,8 @@ class MXLinear(torch.nn.Module):
                 f"from_linear takes a torch.nn.Linear, whose weight is out_features x in_features, not {linear!r:.100}"
             )
         elements, scales = quantize(linear.weight.detach(), dtype, 1, **quantization)
+        if scales.dtype is not E8M0:
+            _check_range(linear.weight.detach(), elements, scales)
         weight, prepared_scales = prepare(elements.T, scales.T, target)
         assert prepared_scales is not None
         bias = None if linear.bias is None else linear.bias.detach().clone()
@@ -269,7 +307,7 @@ class MXLinear(torch.nn.Module):
         return _stored(self._weight_form).around(self.weight), _stored(self._scales_form).around(self.weight_scale)
 
     def dequantized(self) -> torch.Tensor:
-        """The weights' exact values in fp32, out_features x in_features as in `torch.nn.Linear`."""
+        """The weights' values in fp32, out_features x in_features as in `torch.nn.Linear`."""
         weight, scales = (packed.to("cpu") for packed in self.packed())
         return torch.tensor(dequantize(weight, scales, axis=0), dtype=torch.float32, device=self.weight.device).T
 
@@ -278,14 +316,24 @@ class MXLinear(torch.nn.Module):
         if dim not in (0, 1):
             raise RollerError(f"dim is 0 to cut a layer's outputs, or 1 to cut its inputs, not {dim!r:.100}")
         weight, scales = self.packed()
-        counts = weight.shape[::-1][dim], scales.shape[::-1][dim]
-        if not 0 <= rank < ranks or counts[1] % ranks or counts[0] % counts[1]:
-            raise RollerError(f"{counts[0]} features with {counts[1]} scales have no part {rank} of {ranks} equal ones")
-        values, blocks = (slice(count // ranks * rank, count // ranks * (rank + 1)) for count in counts)
+        features, count = weight.shape[1 - dim], scales.shape[1 - dim]
+        block = block_length(features, count, 32 if dim else 1)
+        is_whole = ranks == 1 or count == 1  # every part keeps all these scales
+        if not 0 <= rank < ranks or features % (ranks * (1 if is_whole else block or features + 1)):
+            raise RollerError(
+                f"{features} features with {count} scales have no part {rank} of {ranks} equal ones in whole blocks"
+            )
+        values, blocks = (slice(size // ranks * rank, size // ranks * (rank + 1)) for size in (features, count))
+        blocks = slice(None) if is_whole else blocks
         if dim == 1:
-            return MXLinear(weight[values].copy(), scales[blocks].copy(), None if rank else self.bias, self.activations)
-        bias = None if self.bias is None else self.bias[values].clone()
-        return MXLinear(weight[:, values].copy(), scales[:, blocks].copy(), bias, self.activations)
+            weight, scales, bias = weight[values], scales[blocks], None if rank else self.bias
+        else:
+            weight, scales, bias = (
+                weight[:, values],
+                scales[:, blocks],
+                None if self.bias is None else self.bias[values],
+            )
+        return MXLinear(weight.copy(), scales.copy(), None if bias is None else bias.clone(), self.activations)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = input
@@ -311,7 +359,7 @@ class MXLinear(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
         """Takes the saved type and layout with the bytes, so that weights are never read in another."""
-        state = dict(state_dict)
+        state = {key: _values_as_tensor(x, key) if isinstance(x, Packed) else x for key, x in state_dict.items()}
         names = [prefix + name for name in (_FORMAT_KEY, "weight", "weight_scale")]
         if absent := [name for name in names if name not in state]:
             if len(absent) < len(names):

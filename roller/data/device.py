@@ -15,6 +15,7 @@ from roller.data.packed import Packed, stored_size
 from roller.data.quantizer import Format, block_major
 from roller.ops import BlockQuantize, BlockScale, Command, SubTileTranspose, T_Store_Tiled, Tensor
 from roller.ops.layout import Layout
+from roller.ops.quantization import block_shape
 from roller.ops.tags import Tag
 from roller.ops.types import UINT8, DataType, data_type
 from roller.program import Program, compile
@@ -96,17 +97,13 @@ def quantizing(source: Packed, form: Format, axes: tuple[int, ...], target: str 
 
 
 def dequantize(
-    elements: Packed, scales: Packed, axis: int, block: int, dtype: DataType, target: str | None = None
+    elements: Packed, scales: Packed, block: tuple[int, int], dtype: DataType, target: str | None = None
 ) -> Any:
     forms = tuple((packed.dtype, packed.resolved) for packed in (elements, scales))
     target = target or _target(elements if elements.on_device else scales)
-    program = _dequantizing(forms, elements.ndim > 2, _block_shape(axis, block), dtype, target)
+    program = _dequantizing(forms, elements.ndim > 2, block, dtype, target)
     result = program(elements=_argument(elements), scales=_argument(scales))
     return result.reshape(elements.shape)
-
-
-def _block_shape(axis: int, block: int) -> tuple[int, int]:
-    return (1, block) if axis == -1 else (block, 1)
 
 
 @functools.lru_cache(256)
@@ -136,7 +133,7 @@ def _quantizing(
     cmd = Command()
     values = _declare(cmd, "source", dtype, layout, batch)
     for axis in axes:
-        block = _block_shape(axis, form.block)
+        block = block_shape(axis, form.block)
         elements = cmd.add(BlockQuantize(values, form.dtype, block, form.scale_type, form.mode))
         for name, value, kind in (("elements", elements, form.dtype), ("scales", elements.scales, form.scale_type)):
             cmd.add(T_Store_Tiled(value, _declare(cmd, f"{name}{-axis}", kind, block_major(axis), batch)))
@@ -144,8 +141,7 @@ def _quantizing(
 
 
 def _declare(cmd: Command, name: str, dtype: DataType, layout: Layout, batch: bool) -> Tag:
-    order = "N" if (layout.transposed if layout.is_plain else layout.flipped) else "T"
-    tensor = cmd.add(Tensor(name, dtype, order, batch))
+    tensor = cmd.add(Tensor(name, dtype, layout.tensor_order, batch))
     return tensor if layout.is_plain else cmd.add(SubTileTranspose(tensor, layout))
 
 

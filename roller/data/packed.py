@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from roller.data import storing
 from roller.data.arrays import flat_bytes, host_array, on_device
 from roller.data.bits import byte_count
+from roller.data.tracing import is_being_traced, untraced
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout, integers
 from roller.ops.layout_text import as_layout
@@ -42,6 +43,7 @@ class Packed:
     dtype: DataType
     layout: Layout
 
+    @untraced
     def __init__(self, data: Any, shape: Sequence[int], dtype: object, layout: Layout | str = "plain") -> None:
         if isinstance(data, Packed):
             raise RollerError("Packed wraps bytes, not another Packed: convert that with preSwizzle, or pass its .data")
@@ -96,8 +98,13 @@ class Packed:
         """The same bytes with the last two axes exchanged: N x K weights as the K x N operand of a product."""
         if self.ndim < 2:
             return self
+        if is_being_traced():
+            from roller.torch import traced_transpose
+
+            return traced_transpose(self)
         return Packed.unchecked(self.data, storing.transposed(self.shape), self.dtype, self.layout.T)
 
+    @untraced
     def view(self, dtype: object) -> "Packed":
         """The same bytes as another type of the same width, or uint8 as the fp4 or fp6 values packed in it."""
         new = storage_type(dtype)
@@ -130,9 +137,11 @@ class Packed:
             return self.astype(np.float32 if dtype is None else dtype)
         return self.codes().view(self.dtype.numpy)
 
+    @untraced
     def copy(self) -> "Packed":
         return copy.deepcopy(self)
 
+    @untraced
     def to(self, device: Any) -> "Packed":
         """The same tensor on a torch device, such as "cuda"; "cpu" gives NumPy bytes and needs no torch."""
         if str(device) == "cpu":
@@ -142,6 +151,7 @@ class Packed:
         data = self.data if self.on_device or self.data.flags.writeable else self.data.copy()
         return Packed(torch.as_tensor(data).to(device), self.shape, self.dtype, self.layout)
 
+    @untraced
     def __getitem__(self, key: Any) -> Any:
         """A Packed in the same layout, for slices of rows and columns and any index of the batch; else plain values."""
         from roller.data.slicing import index

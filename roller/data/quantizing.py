@@ -14,10 +14,11 @@ from roller.data.bits import Bytes, byte_count, pack
 from roller.data.packed import Packed
 from roller.data.quantizer import SOURCE_TYPES, Format, quantize_rows
 from roller.data.swizzle import as_packed
+from roller.data.tracing import untraced
 from roller.ops.errors import RollerError
 from roller.ops.expr import ceil_div, round_up
 from roller.ops.layouts import plain
-from roller.ops.quantization import BLOCKS, check_format, dequantize_codes, quantize_codes, scale_shape
+from roller.ops.quantization import BLOCKS, block_length, block_shape, check_format, quantize_codes, scale_shape, spread
 from roller.ops.types import UINT8, DataType, as_scale_type, data_type, storage_type
 
 Quantized = tuple[Packed, Packed]
@@ -37,6 +38,7 @@ def quantize(
 ) -> tuple[Quantized, Quantized]: ...
 
 
+@untraced
 def quantize(
     x: Any, dtype: object, axis: int | str = -1, block: int = 32, scale_type: object = "e8m0", mode: str | None = None
 ) -> Any:
@@ -134,6 +136,7 @@ def _quantize_lines(
             output[top : top + len(part), : part.shape[1]] = part
 
 
+@untraced
 def dequantize(
     elements: Any, scales: Any, axis: int | None = None, block: int | None = None, dtype: object = "fp32"
 ) -> Any:
@@ -142,27 +145,44 @@ def dequantize(
     Both may be in any layout. uint8 scales are e8m0 codes.
     """
     data, factors = as_packed(elements, what="elements"), as_packed(scales, what="scales")
-    scale_type = as_scale_type(factors.dtype)
     if data.dtype is UINT8:
         raise RollerError("elements of uint8 do not tell their type: pass roller.Packed(bytes, shape, type)")
-    axes = (-1, -2)[: data.ndim] if axis is None else (_block_axis(axis, data.shape),)
-    blocks = BLOCKS[::-1] if block is None else (block,)
-    check_format(data.dtype, blocks[0], scale_type, None)
-    fitting = [(a, b) for a in axes for b in blocks if scale_shape(data.shape, a, b) == factors.shape]
-    if not fitting:
-        shapes = " or ".join(dict.fromkeys(str(scale_shape(data.shape, a, b)) for a in axes for b in blocks))
-        raise RollerError(f"elements of shape {data.shape} need scales of shape {shapes}, not {factors.shape}")
-    along, size = fitting[0]
+    scale_type = as_scale_type(factors.dtype)
+    if not (data.dtype.is_float and scale_type.is_float):
+        raise RollerError(f"elements and scales must be floats, not {data.dtype} and {scale_type}")
+    blocks = _blocks(data.shape, factors.shape, axis, block)
     wanted = storage_type(dtype)
     if data.on_device or factors.on_device:
         from roller.data import device
 
-        return device.dequantize(data, factors.view(scale_type), along, size, data_type(wanted))
-    codes, per_block = (np.moveaxis(packed.codes(), along, -1) for packed in (data, factors))
-    lines = math.prod(codes.shape[:-1])
+        return device.dequantize(data, factors.view(scale_type), blocks, data_type(wanted))
+    along = -1 if blocks[1] > 1 else -2
+    across, size = blocks if along == -1 else blocks[::-1]
+    codes, per_block = (np.atleast_2d(packed.codes()).swapaxes(along, -1) for packed in (data, factors))
+    per_block = spread(per_block, -2, across, codes.shape[-2])
+    lines, length = math.prod(codes.shape[:-1]), codes.shape[-1]
     result = np.empty(codes.shape, wanted.code_dtype)
     out, codes, per_block = (array.reshape(lines, array.shape[-1]) for array in (result, codes, per_block))
-    height = ceil_div(_DEFINED_AT_ONCE, max(codes.shape[1], 1))
-    for band in (slice(top, top + height) for top in range(0, lines, height)):
-        out[band] = wanted.encode(dequantize_codes(codes[band], per_block[band], data.dtype, 1, size, scale_type))
-    return np.moveaxis(result, -1, along).view(wanted.numpy)
+    height = ceil_div(_DEFINED_AT_ONCE, max(length, 1))
+    with np.errstate(invalid="ignore", over="ignore"):
+        for band in (slice(top, top + height) for top in range(0, lines, height)):
+            values = data.dtype.decode(codes[band]) * spread(scale_type.decode(per_block[band]), 1, size, length)
+            out[band] = wanted.encode(values.astype(np.float32) if wanted.bits < 32 else values)  # as kernels round
+    return result.swapaxes(along, -1).reshape(data.shape).view(wanted.numpy)
+
+
+def _blocks(shape: tuple[int, ...], scales: tuple[int, ...], axis: int | None, block: int | None) -> tuple[int, int]:
+    """The rows and columns that share a scale: those of `quantize` if they fit, or else any that `matmul` takes."""
+    if block is not None and not (isinstance(block, int | np.integer) and block > 0):
+        raise RollerError(f"block is how many values share a scale, such as 32, not {block!r:.100}")
+    axes = (-1, -2)[: len(shape)] if axis is None else (_block_axis(axis, shape),)
+    usual = list(itertools.product(axes, BLOCKS[::-1] if block is None else (block,)))
+    for along, length in usual:
+        if scale_shape(shape, along, length) == scales:
+            return block_shape(along, length)
+    if len(shape) == len(scales) > 1 and shape[:-2] == scales[:-2]:
+        rows, cols = (block_length(shape[x], scales[x], 1) for x in (-2, -1))
+        if rows and cols and any((rows, cols)[x] == block if block else (rows, cols)[x] > 1 for x in axes):
+            return rows, cols
+    shapes = " or ".join(dict.fromkeys(str(scale_shape(shape, *each)) for each in usual))
+    raise RollerError(f"elements of shape {shape} need scales of shape {shapes}, not {scales}")

@@ -18,11 +18,21 @@ def index(packed: Packed, key: Any) -> Any:
     ellipses = [i for i, part in enumerate(parts) if part is Ellipsis]
     at = ellipses[0] if ellipses else len(parts)
     parts[at : at + 1] = [slice(None)] * (packed.ndim - len(parts) + len(ellipses))
+    if len(parts) == packed.ndim >= 2 and set(map(type, parts)) <= {int, slice} and int in map(type, parts[-2:]):
+        return _few_values(packed, parts)
     whole_matrices = len(parts) == packed.ndim >= 2 and all(isinstance(part, slice) for part in parts[-2:])
     if not whole_matrices or any(part is None or np.ndim(part) > 1 for part in parts):
         return np.asarray(packed)[key]
     rows, cols = (range(extent)[part] for extent, part in zip(packed.shape[-2:], parts[-2:], strict=True))
     return _window(_matrices(packed, tuple(parts[:-2])), rows, cols)
+
+
+def _few_values(packed: Packed, parts: list[Any]) -> Any:
+    """Decodes only the row or column that an integer picks."""
+    np.broadcast_to(0, packed.shape)[tuple(parts)]  # NumPy's own error, if one is out of range
+    narrow = [slice(x, x + 1 or None) if isinstance(x, int) else x for x in parts[-2:]]
+    picks = (0 if isinstance(x, int) else slice(None) for x in parts[-2:])
+    return np.asarray(index(packed.to("cpu"), (*parts[:-2], *narrow)))[(..., *picks)][()]
 
 
 def _matrices(packed: Packed, key: tuple[Any, ...]) -> Packed:

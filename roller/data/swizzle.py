@@ -7,6 +7,7 @@ import numpy as np
 from roller.data import recall, storing
 from roller.data.arrays import holds_pairs, host_array, is_column_major, on_device
 from roller.data.packed import Packed, stored_size
+from roller.data.tracing import untraced
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
 from roller.ops.layout_text import as_layout
@@ -14,6 +15,7 @@ from roller.ops.layouts import plain
 from roller.ops.types import TYPES, UINT8, DataType, storage_type
 
 
+@untraced
 def preSwizzle(data: Any, layout: Layout | str, dtype: object = None) -> Packed:
     """`data` stored in `layout`, on the host or on the device where it is.
 

@@ -7,6 +7,7 @@ from roller import Layout, Packed, dequantize, layouts, preSwizzle, quantize
 from roller.data import as_packed, device, recall
 from roller.data.quantizer import Format
 from roller.ops.layout_text import as_layout
+from roller.ops.quantization import block_shape
 from roller.ops.types import BF6, BF8, BF16, E4M3, E5M3, E8M0, FP4, FP6, FP8, FP16, FP32, UINT8
 from roller.prepare import layouts_for
 from roller.program import Program
@@ -101,7 +102,7 @@ def test_a_repeated_call_passes_the_same_arguments_without_checking_again(monkey
 @pytest.mark.parametrize(("dtype", "axis", "shape"), [(FP4, -1, (2, 2, 20, 70)), (FP8, -2, (70, 40))], ids=str)
 def test_the_dequantize_command(target, dtype, axis, shape):
     elements, scales = quantize(hard_values(0, shape), dtype, axis)
-    got = device.dequantize(elements, preSwizzle(scales, "gfx950_scales"), axis, 32, FP32, target)
+    got = device.dequantize(elements, preSwizzle(scales, "gfx950_scales"), block_shape(axis, 32), FP32, target)
     np.testing.assert_array_equal(got, dequantize(elements, scales))
 
 

@@ -108,6 +108,19 @@ def test_other_indices_give_values():
         packed[3]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_integer_indices_decode_only_their_line(seed, monkeypatch):
+    rng, x = random.Random(seed), random_codes(seed, (3, 20, 24), FP4).view(FP4.numpy)
+    packed, codes, decoded = preSwizzle(x, random_layout(seed, FP4.group)), Packed.codes, []
+    monkeypatch.setattr(Packed, "codes", lambda part: decoded.append(part.size) or codes(part))
+    for _ in range(10):
+        line = [rng.randrange(-20, 20), rng.choice([-1, 0, 7, slice(None), slice(15, 2, -3)])]
+        key = (rng.choice([1, slice(1, None)]), *rng.sample(line, 2))
+        got = packed[key]
+        assert type(got) is type(x[key]) and got.shape == x[key].shape and got.tobytes() == x[key].tobytes()
+    assert max(decoded) <= 2 * 24
+
+
 @pytest.mark.parametrize("dtype", [FP4, FP6])
 def test_a_large_array_is_packed_band_by_band(dtype, host_path, monkeypatch):
     monkeypatch.setattr(storing, "_BAND_BYTES", 5000)

@@ -125,6 +125,16 @@ def test_quantize_refuses(arguments, words):
         quantize(**{"x": np.zeros((2, 2, 32), np.float32), "dtype": "fp4", **arguments})
 
 
+@pytest.mark.parametrize("block", [(128, 128), (1, 128), (64, 1), (1, 256)], ids=str)
+@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
+def test_dequantize_takes_the_scales_that_matmul_takes(block, batch):
+    rng = np.random.default_rng(5)
+    elements = rng.standard_normal((*batch, 130, 200)).astype(FP8.numpy)
+    scales = rng.random((*batch, -(-130 // block[0]), -(-200 // block[1])), np.float32)
+    expected = np.float32(elements) * scales.repeat(block[0], -2).repeat(block[1], -1)[..., :130, :200]
+    assert np.array_equal(dequantize(elements, scales), expected)
+
+
 def test_dequantize_refuses():
     elements = Packed(bytes(64), (2, 64), "fp4")
     with pytest.raises(RollerError, match=r"need scales of shape \(2, 2\) or \(2, 4\)"):

@@ -129,6 +129,26 @@ def test_matmul_reads_types_blocks_and_layouts_from_its_arguments(target):
     assert_product_close(d, exact_a, exact_b, out_dtype="bf16")
 
 
+@pytest.mark.parametrize(
+    "scale", [np.uint8(128), np.array(128, np.uint8), np.uint8([128]), np.uint8([[128]])], ids=repr
+)
+def test_a_single_uint8_scale_is_e8m0_in_any_container(scale):
+    assert roller.matmul(np.ones((1, 8), "f"), np.ones((8, 1), "f"), scale).item() == 16
+
+
+def test_quantize_a_takes_a_block_that_no_scales_take_and_otherwise_it_is_refused():
+    a, b = values(3, 64), np.eye(64, dtype="f")
+    expected = roller.dequantize(*roller.quantize(a, "fp4", block=16))
+    np.testing.assert_array_equal(roller.matmul(a, b, quantize_a="fp4", block=16), expected)
+    with pytest.raises(RollerError, match="no block scales"):
+        roller.matmul(a, b, block=16)
+
+
+def test_matmul_takes_either_byte_order():
+    a = values(3, 4)
+    np.testing.assert_array_equal(roller.matmul(a.astype(">f4"), np.eye(4, dtype="f")), a)
+
+
 def test_matmul_with_numbers_a_bias_and_a_batch(target):
     a, b, bias = (
         np.arange(24.0).reshape(2, 3, 4).astype(np.float16),

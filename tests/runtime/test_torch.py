@@ -1,6 +1,7 @@
 """PyTorch on the CPU, where kernels run on the emulator. test_gpu.py has the rest."""
 
 import copy
+import itertools
 import re
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import roller
 from roller import RollerError
+from tests.lowering.gemms import gemm
 
 torch = pytest.importorskip("torch")
 from roller.torch import MXLinear  # noqa: E402
@@ -114,6 +116,71 @@ def test_shards_hold_the_same_weights(layer):
         layer.shard(0, 8, dim=1)
     with pytest.raises(RollerError, match="dim is 0"):
         layer.shard(0, 2, dim=-1)
+
+
+@pytest.mark.parametrize("block", [(32, 1), (16, 1), (128, 128), (512, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(240, 192), (256, 256), (48, 12)], ids=str)
+def test_shards_are_right_or_refused(shape, block):
+    rng = np.random.default_rng(0)
+    scales = rng.random([-(-size // length) for size, length in zip(shape, block, strict=True)], np.float32)
+    weights = rng.standard_normal(shape).astype(roller.ops.types.FP8.numpy)
+    whole = MXLinear(roller.preSwizzle(weights, "plain"), roller.preSwizzle(scales, "plain"), torch.ones(shape[1]))
+    for dim, ranks in itertools.product((0, 1), (1, 2, 4)):
+        features, length = shape[1 - dim], block[1 - dim]
+        if ranks > 1 and length < features and features % (ranks * length):
+            with pytest.raises(RollerError, match="whole blocks"):
+                whole.shard(0, ranks, dim)
+            continue
+        parts = [whole.shard(rank, ranks, dim) for rank in range(ranks)]
+        assert torch.equal(torch.cat([part.dequantized() for part in parts], dim), whole.dequantized())
+        assert parts[0].bias.data_ptr() != whole.bias.data_ptr()
+
+
+def test_a_layer_takes_what_roller_loads(layer, x, tmp_path):
+    roller.save(tmp_path / "layer", layer.state_dict())
+    loaded = roller.load(tmp_path / "layer")
+    other = MXLinear.from_linear(torch.nn.Linear(128, 32, dtype=torch.bfloat16), "fp8")
+    other.load_state_dict(loaded)
+    for each in (
+        other,
+        MXLinear(*layer.packed(), loaded["bias"]),
+        MXLinear(*layer.packed(), np.asarray(loaded["bias"])),
+    ):
+        assert torch.equal(each(x), layer(x))
+
+
+def test_weights_that_their_scales_cannot_reach_are_refused(linear):
+    MXLinear.from_linear(linear, "fp4", block=16, scale_type="e4m3")
+    with pytest.raises(RollerError, match="outside the range of e4m3 scales"):
+        MXLinear.from_linear(linear, "fp8", scale_type="e4m3")
+
+
+@pytest.mark.oracle
+def test_transposes_and_changing_numbers_stay_in_one_graph(x):
+    def model(x, weight, scales, number):
+        return roller.matmul(x, weight.T, number, scales.T)
+
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for rows, dtype, number in ((8, "fp4", 2.0), (8, "fp4", 3.0), (16, "fp4", 3.0), (24, "fp8", 0.5)):
+        arguments = (x[0], *roller.quantize(torch.randn(rows, 128), dtype), number)
+        assert torch.equal(compiled(*arguments), model(*arguments))
+
+
+@pytest.mark.oracle
+def test_what_cannot_be_traced_breaks_the_graph(x):
+    program, ones = roller.compile(gemm("bf16")), torch.ones(4, 128, dtype=torch.bfloat16).T
+
+    def without_tensors(elements, scales):  # a frame that the compiler skips
+        return roller.matmul(elements, *roller.prepare(elements.T)[:1], scales, out_dtype="fp4")
+
+    def model(x):
+        elements, scales = roller.quantize(x * 2, "fp4")
+        out = roller.matmul(x, ones, alpha=torch.tensor(2.0), out=torch.empty(3, 4))
+        values = roller.dequantize(roller.preSwizzle(elements, "hipblaslt(fp4)")[:2], scales[:2])
+        return out + program(A=x, B=ones) + program.bind(B=ones)(A=x), values, without_tensors(elements, scales)
+
+    for got, expected in zip(torch.compile(model, backend="aot_eager")(x[0]), model(x[0]), strict=True):
+        assert np.array_equal(got, expected)
 
 
 @pytest.mark.oracle
