@@ -1,0 +1,183 @@
+"""A linear layer with MX weights, for inference."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from roller.data import Packed, as_packed, dequantize, in_layout, quantize
+from roller.ops.errors import RollerError
+from roller.ops.layout import Layout
+from roller.ops.quantization import block_length, check_format
+from roller.ops.types import E8M0, data_type
+from roller.torch.linear import eager_linear, layer_form, linear_operator
+from roller.torch.operators import describe, described, torch_type
+
+FORMAT_VERSION = 1
+_FORMAT_KEY = "mx_format"
+_LARGEST_ERROR = 0.25  # relative; fp4 within its scales' range stays near 0.1
+
+
+def _as_tensor(packed: Packed) -> torch.Tensor:
+    return packed.data if isinstance(packed.data, torch.Tensor) else torch.tensor(packed.data)
+
+
+def _values_as_tensor(x: Any, what: str) -> torch.Tensor:
+    """Of a tensor, an array, or a Packed as `roller.load` gives it."""
+    if isinstance(x, torch.Tensor):
+        return x.detach()
+    packed = in_layout(as_packed(x, what=what), Layout(), what)
+    return _as_tensor(packed).view(torch_type(packed.dtype)).view(packed.shape)
+
+
+def _check_range(weight: torch.Tensor, elements: Packed, scales: Packed) -> None:
+    error = (torch.as_tensor(dequantize(elements, scales, axis=1)) - weight).norm() / weight.float().norm()
+    if error > _LARGEST_ERROR:
+        raise RollerError(
+            f"these weights are outside the range of {scales.dtype} scales on {elements.dtype}, and would be off by "
+            f"{error:.0%}: use e8m0 scales"
+        )
+
+
+class MXLinear(torch.nn.Module):
+    """`torch.nn.Linear` for inference, with block-scaled weights. Its output has its input's type, or autocast's.
+
+    `weight` and `scales` are Packed of in_features x out_features, as `roller.matmul` takes them, in any layout. With
+    `activations`, such as "fp8", the input is quantised to that MX type at each call.
+    """
+
+    weight: torch.Tensor
+    weight_scale: torch.Tensor
+    bias: torch.Tensor | None
+
+    def __init__(self, weight: Packed, scales: Packed, bias: Any = None, activations: str | None = None) -> None:
+        super().__init__()
+        bias = None if bias is None else _values_as_tensor(bias, "the bias")
+        if not isinstance(weight, Packed) or not isinstance(scales, Packed) or weight.ndim != 2:
+            raise RollerError("MXLinear takes two Packed matrices; MXLinear.from_linear makes them from a layer")
+        if bias is not None and tuple(bias.shape) != weight.shape[1:]:
+            raise RollerError(f"the bias has shape {tuple(bias.shape)}, but there are {weight.shape[1]} outputs")
+        if activations:
+            check_format(data_type(activations), 32, E8M0, None)
+        self.register_buffer("weight", _as_tensor(weight))
+        self.register_buffer("weight_scale", _as_tensor(scales))
+        self.register_buffer("bias", bias)
+        self._set_format(describe(weight), describe(scales), activations and data_type(activations).name)
+
+    def _set_format(self, weight: str, scales: str, activations: str | None) -> None:
+        self.in_features, self.out_features = described(weight).shape
+        self.activations, self._weight_form, self._scales_form = activations, weight, scales
+        self._form = layer_form(weight, scales, activations)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: torch.nn.Linear,
+        dtype: str = "fp4",
+        *,
+        activations: str | None = None,
+        target: str | None = None,
+        **quantization: Any,
+    ) -> "MXLinear":
+        """Quantises a layer where it lies, and stores it in the form that is fastest on `target`.
+
+        `quantization` is passed to `roller.quantize`: block, scale_type and mode.
+        """
+        from roller.prepare import prepare
+
+        features = [getattr(linear, name, None) for name in ("out_features", "in_features")]
+        if list(getattr(getattr(linear, "weight", None), "shape", ())) != features:
+            raise RollerError(
+                f"from_linear takes a torch.nn.Linear, whose weight is out_features x in_features, not {linear!r:.100}"
+            )
+        elements, scales = quantize(linear.weight.detach(), dtype, 1, **quantization)
+        if scales.dtype is not E8M0:
+            _check_range(linear.weight.detach(), elements, scales)
+        weight, prepared_scales = prepare(elements.T, scales.T, target)
+        assert prepared_scales is not None
+        bias = None if linear.bias is None else linear.bias.detach().clone()
+        return cls(weight, prepared_scales, bias, activations)
+
+    def packed(self) -> tuple[Packed, Packed]:
+        """The weights and their scales."""
+        return described(self._weight_form).around(self.weight), described(self._scales_form).around(self.weight_scale)
+
+    def dequantized(self) -> torch.Tensor:
+        """The weights' values in fp32, out_features x in_features as in `torch.nn.Linear`."""
+        weight, scales = (packed.to("cpu") for packed in self.packed())
+        return torch.tensor(dequantize(weight, scales, axis=0), dtype=torch.float32, device=self.weight.device).T
+
+    def shard(self, rank: int, ranks: int, dim: int = 0) -> "MXLinear":
+        """One of equal parts, cut along the outputs (`dim` 0: concatenate the results) or the inputs (1: add them)."""
+        if dim not in (0, 1):
+            raise RollerError(f"dim is 0 to cut a layer's outputs, or 1 to cut its inputs, not {dim!r:.100}")
+        weight, scales = self.packed()
+        features, count = weight.shape[1 - dim], scales.shape[1 - dim]
+        block = block_length(features, count, 32 if dim else 1)
+        is_whole = ranks == 1 or count == 1  # every part keeps all these scales
+        if not 0 <= rank < ranks or features % (ranks * (1 if is_whole else block or features + 1)):
+            raise RollerError(
+                f"{features} features with {count} scales have no part {rank} of {ranks} equal ones in whole blocks"
+            )
+        values, blocks = (slice(size // ranks * rank, size // ranks * (rank + 1)) for size in (features, count))
+        blocks = slice(None) if is_whole else blocks
+        if dim == 1:
+            weight, scales, bias = weight[values], scales[blocks], None if rank else self.bias
+        else:
+            weight, scales, bias = (
+                weight[:, values],
+                scales[:, blocks],
+                None if self.bias is None else self.bias[values],
+            )
+        return MXLinear(weight.copy(), scales.copy(), None if bias is None else bias.clone(), self.activations)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x = input
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        if torch.compiler.is_compiling():
+            result: torch.Tensor = linear_operator(x.detach(), self.weight, self.weight_scale, self.bias, self._form)
+            return result
+        buffers: Any = self._buffers  # a Module's attributes are slow to find
+        return eager_linear(x, buffers["weight"], buffers["weight_scale"], buffers["bias"], self._form)
+
+    def extra_repr(self) -> str:
+        _, dtype, layout = described(self._weight_form)
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return f"{sizes}, weights={dtype}, activations={self.activations}, layout={layout}"
+
+    # The format travels as a uint8 tensor, so that safetensors can hold a state_dict.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        text = json.dumps([FORMAT_VERSION, self._weight_form, self._scales_form, self.activations])
+        destination[prefix + _FORMAT_KEY] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        """Takes the saved type and layout with the bytes, so that weights are never read in another."""
+        state = {key: _values_as_tensor(x, key) if isinstance(x, Packed) else x for key, x in state_dict.items()}
+        names = [prefix + name for name in (_FORMAT_KEY, "weight", "weight_scale")]
+        if absent := [name for name in names if name not in state]:
+            if len(absent) < len(names):
+                raise RollerError(f"the state_dict lacks {absent[0]}: an MXLinear loads only what an MXLinear saved")
+        else:
+            self._adopt(prefix, *(state[name] for name in names))
+            del state[names[0]]
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _adopt(self, prefix: str, text: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> None:
+        try:
+            version, weight_form, scales_form, activations = json.loads(bytes(text.tolist()))
+            if version != FORMAT_VERSION:
+                raise RollerError(f"{prefix}{_FORMAT_KEY} has version {version}, not {FORMAT_VERSION}: upgrade Roller")
+            shape = described(weight_form).around(weight).shape
+            described(scales_form).around(scales)
+        except (TypeError, ValueError) as error:
+            raise RollerError(f"{prefix}{_FORMAT_KEY} is damaged: {error}") from None
+        if shape != (self.in_features, self.out_features):
+            raise RollerError(f"{prefix}weight maps {shape[0]} to {shape[1]} features, but the layer is {self}")
+        for name, saved in (("weight", weight), ("weight_scale", scales)):
+            if (own := getattr(self, name)).shape != saved.shape:  # else the bytes stay where captured graphs read them
+                setattr(self, name, own.new_empty(saved.shape))
+        self._set_format(weight_form, scales_form, activations)
