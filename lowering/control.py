@@ -355,8 +355,11 @@ class Follow(Node):
     """Waits for the previous kernel, which may still be running. No access to global memory may come before it."""
 
 
+@dataclass(frozen=True)
 class Recount(Node):
     """Reads the lane's number afresh, so that no address made from it is worked out earlier and kept in registers."""
+
+    strides: bool = False  # the same for multiples of sizes and strides
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from roller.lowering.copies import LaneExchange
 from roller.lowering.emit.bits import Piece, any_set, code_of, float_of, pack, pack_vector, pieces_of
 from roller.lowering.emit.builder import FLOAT, I32, TRUE, Value, integer, real, vector_of
 from roller.lowering.emit.indices import width
+from roller.lowering.emit.indices import HIDDEN_ZERO
 from roller.lowering.emit.machine import Machine
 from roller.lowering.job import Argument, Constant
 from roller.lowering.kernel_graph import KernelGraph
@@ -220,6 +221,11 @@ class Emitter:
             loading = code.block
         return self._joined([(totals, loading), (list(values), skipping)]) if lone else totals
 
+    def recount(self, node: control.Recount) -> None:
+        self.indices.assign("lane", lane := self.machine.number_afresh("lane"))
+        if node.strides:
+            self.indices.assign(HIDDEN_ZERO, self.machine.uniform(lane))  # the first lane's number
+
     def multiply(self, node: control.Multiply) -> None:
         assert node.instruction
         roles = [role for role in ("a", "b", "scale_a", "scale_b") if isinstance(getattr(node, role), Register)]
@@ -382,7 +388,7 @@ _RULES: dict[type[Node], Callable[[Emitter, Any], None]] = {
     control.AnySet: Emitter.any_set,
     control.Follow: lambda emitter, _: emitter.machine.follow_predecessor(),
     control.Turn: lambda emitter, node: emitter.machine.turn(node.takes),
-    control.Recount: lambda emitter, _: emitter.indices.assign("lane", emitter.machine.number_afresh("lane")),
+    control.Recount: Emitter.recount,
     control.KeepOrder: lambda emitter, _: emitter.machine.keep_order(),
     **dict.fromkeys(control.Token.__subclasses__(), lambda emitter, node: emitter.machine.token(node)),
 }

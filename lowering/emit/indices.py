@@ -8,6 +8,7 @@ from roller.lowering.emit.builder import I32, I64, TRUE, Builder, Value, integer
 from roller.lowering.symbols import is_symbol
 from roller.ops.expr import Atom, Expr, Index, constant_of, highest, known_factor, lowest, rejoined, terms_of, variables
 
+HIDDEN_ZERO = "hidden zero"  # while this variable exists it is added to arguments, so their multiples are made after it
 _INSTRUCTIONS = {"*": "mul", "//": "udiv", "%": "urem", "^": "xor"}
 
 
@@ -96,7 +97,8 @@ class Indices:
     def _computed(self, atom: Atom) -> Value:
         code = self.code
         if all(map(is_symbol, atom.variables)):
-            return self._argument(Expr(((atom, 1),)))
+            argument, zero = self._argument(Expr(((atom, 1),))), self.variables.get(HIDDEN_ZERO)
+            return code.op("add", argument, code.resize(zero, argument.type)) if zero else argument
         if atom.kind == "var":
             raise LookupError(f"the variable {atom.text} has no value here")
         if atom.kind == "at":

@@ -56,8 +56,12 @@ def _is_short_of_registers(kernel: KernelGraph) -> bool:
 def _recounting(kernel: KernelGraph, body: Body) -> Body:
     """Keeps the addresses around a K loop out of it, unless it is a producer's."""
     for end, node in enumerate(body, 1):
-        if isinstance(node, Loop) and is_k_loop(node) and (find(node.body, Multiply) or not kernel.producer_waves):
-            return Recount(), *body[:end], Recount(), *body[end:]
+        if not (isinstance(node, Loop) and is_k_loop(node)):
+            continue
+        if (multiplies := find(node.body, Multiply)) or not kernel.producer_waves:
+            # Where sums are promoted, hiding the strides only moves spills into the K loop.
+            strides = Economy.LATE_INDICES in kernel.economy and not any(x.overwrites for x in multiplies)
+            return Recount(), *body[:end], Recount(strides), *body[end:]
     return body
 
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import roller
+from examples.swiglu_mlp import swiglu_mlp
 from roller.lowering import compiler
 from roller.lowering.economy import ECONOMIES
-from roller.testing import check
+from roller.testing import assert_no_spills, check
 from tests.lowering.gemms import gemm
 from tests.ptx.launch import interpreted
 
@@ -49,3 +50,7 @@ def test_waves_ask_for_no_more_registers_than_the_workgroup_has(monkeypatch, war
     program = roller.compile(gemm("bf16", "mxfp4"), "sm_90a", sizes=(16, 4096, 4096), **tile)
     shares = dict(re.findall(r"setmaxnreg\.(inc|dec)\S+ (\d+)", program.assembly))
     assert warpgroups * int(shares["inc"]) + int(shares["dec"]) <= (warpgroups + 1) * program.stats["registers"]
+
+
+def test_a_quantised_output_keeps_no_row_addresses_across_the_k_loop():
+    assert_no_spills(roller.compile(swiglu_mlp(), "sm_90a", sizes={"M": 2048, "N": 14336, "K": 4096}))
