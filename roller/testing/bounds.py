@@ -63,7 +63,7 @@ class Interval(NamedTuple):
         """Room for fp32's rounding, underflow and overflow."""
 
         def outwards(end: Array, sign: int) -> Array:
-            moved = np.where(np.isfinite(end), end + sign * (np.abs(end) * ulps * ULP + floor), end)
+            moved = np.where(np.isfinite(end), end + sign * (np.abs(end) * (ulps * ULP) + floor), end)
             return np.where(sign * moved > FP32.largest, sign * np.inf, moved)
 
         return Interval(

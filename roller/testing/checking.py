@@ -1,6 +1,5 @@
 """`check`: seeded inputs, a guarded run, and a comparison with the reference."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from roller.ops.errors import RollerError, unknown
 from roller.ops.reference import Array, Reference, logical_values
 from roller.program import Program, compile
 from roller.testing.bounds import Bounds
-from roller.testing.compare import mismatches, outside
+from roller.testing.compare import mismatches, warn_if_lax
 from roller.testing.guards import Guarded, run_guarded
 from roller.testing.inputs import make_inputs, shapes_of, typed
 
@@ -63,9 +62,7 @@ def check(
         again = f"check(cmd, {program.target.name!r}, sizes={sizes}, seed={seed}{settings})"
         again = f"on {program.device}; repeat it with {again}"
         raise AssertionError("\n".join([*(run.misplaced() or run.sensitive_scales()), *run.faults, again]))
-    for name, result in run.outputs.items():
-        if np.count_nonzero(np.nan_to_num(result)) >= 16 and not outside(run.bounds, name, np.zeros_like(result)).any():
-            warnings.warn(f"{name} is so ill-conditioned that zeros would pass too; give other inputs=", stacklevel=2)
+    warn_if_lax(run.bounds)
     return Checked(program, values, run.outputs)
 
 

@@ -1,5 +1,6 @@
 """Compares a result with the reference, element by element."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,6 +50,13 @@ def out_of_bounds(got: Array, low: Array, high: Array, expected: Array, dtype: D
     return ~np.where(np.isnan(expected), nan_held, within | np.isnan(low) | np.isnan(high))
 
 
+def warn_if_lax(bounds: Bounds) -> None:
+    for name in bounds.cmd.outputs:
+        expected = np.nan_to_num(bounds.cmd.dtype(name).round(bounds.reference.output(name)))
+        if np.count_nonzero(expected) >= 16 and not outside(bounds, name, np.zeros_like(expected)).any():
+            warnings.warn(f"{name} is so ill-conditioned that zeros would pass too; give other inputs", stacklevel=3)
+
+
 def assert_close(actual: Any, cmd: Command, inputs: Mapping[str, Any], *, unit: str = "fp32") -> None:
     """Fails unless every element of `actual` is one that a right kernel could give for these inputs.
 
@@ -56,9 +64,10 @@ def assert_close(actual: Any, cmd: Command, inputs: Mapping[str, Any], *, unit: 
     each fp32 operation by its rounding; those intervals are carried through the graph and rounded to the output's type.
     """
     __tracebackhide__ = True
-    reports = mismatches(Bounds(Reference(cmd, inputs), unit), actual)
-    if reports:
+    bounds = Bounds(Reference(cmd, inputs), unit)
+    if reports := mismatches(bounds, actual):
         raise AssertionError("\n".join(reports))
+    warn_if_lax(bounds)
 
 
 def assert_product_close(

@@ -80,5 +80,5 @@ def target(_roller_target: str) -> str:
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("gpu") and "_roller_target" not in getattr(item, "fixturenames", ()) and not _present():
+    if item.get_closest_marker("gpu") and not _present():
         pytest.skip("needs a GPU, and this machine has none")

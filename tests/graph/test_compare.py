@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from roller.ops import T_Execute, T_Mul
+from roller.ops import Command, T_Execute, T_Mul, T_Store_Tiled, Tensor, gelu, relu, sigmoid, silu, tanh
 from roller.ops.reference import Reference
 from roller.ops.types import FP32
 from roller.testing import assert_close, assert_product_close, make_inputs, random_command
@@ -99,3 +99,17 @@ def test_inputs_repeat_and_scales_vary():
     assert all(first[name].tobytes() == again[name].tobytes() != other[name].tobytes() for name in first)
     assert len(np.unique(first["scaleA"].view(np.uint8))) >= 4
     assert 0.3 < mx_gemm().evaluate(**first).std() < 3
+
+
+@pytest.mark.parametrize("function", [gelu, silu, sigmoid, tanh, relu], ids=lambda function: function.__name__)
+def test_activations_have_tight_bounds_wherever_exp_overflows(function):
+    cmd, x = Command(), np.float32([*np.arange(-30, 30, 0.01), *np.arange(-800, 800, 0.5)])
+    cmd.add(T_Store_Tiled(function(cmd.add(Tensor("x"))), cmd.add(Tensor("y"))))
+    low, high = Bounds(Reference(cmd, {"x": x})).output("y")
+    assert (high - low <= 1e-4 * np.maximum(np.abs(x), 1)).all()
+
+
+def test_a_comparison_that_zeros_would_pass_warns():
+    a, b = np.tile([2.0**30, 1, -(2.0**30)], (4, 1)), np.ones((3, 4))
+    with pytest.warns(UserWarning, match="zeros would pass"):
+        assert_product_close(np.zeros((4, 4)), a, b)

@@ -22,6 +22,8 @@ def test_all(target): pass
 def test_own(target): assert target == "own"
 @pytest.mark.gpu
 def test_gpu(): raise AssertionError
+@pytest.mark.gpu
+def test_both(target): raise AssertionError
 """
 
 
@@ -43,5 +45,6 @@ def test_which_targets_a_test_gets(tmp_path):
     output = run(tmp_path, OTHERS)
     for line in ("marked[gfx942] PASSED", "marked[sm_90a] SKIPPED", "all[gfx90a] PASSED", "own] PASSED", "gpu SKIPPED"):
         assert line in output
+    assert "both[gfx950] SKIPPED" in output
     assert "marked[gfx950]" not in output and "all[sm_90a]" not in output
     assert "did you mean 'gfx950'" in run(tmp_path, OTHERS, "--roller-target=gfx95")
