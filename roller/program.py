@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from roller import cache, tuned, variant_cache
@@ -68,6 +68,7 @@ class Program:
         self._stream_keyword = "" if "stream" in self.interface.names else "stream"
         self._variants: dict[compiler.Specialisation, compiler.Variant] = {}
         self._launchable: dict[compiler.Specialisation, compiler.Variant] = {}  # which may lack their graphs
+        self._refused: set[compiler.Specialisation] = set()
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._compiling = threading.Lock()
 
@@ -141,12 +142,25 @@ class Program:
 
     def specialise(self, call: Call) -> compiler.Specialisation:
         if self.uses_tuning and (winner := tuned.recall(self.command, self.target.name, self.given_parameters, call)):
-            with contextlib.suppress(RollerError):  # it was found with other strides or alignments
-                return compiler.specialise(self.command, self.target, Parameters.of(**winner), call)
+            with contextlib.suppress(RollerError):
+                tried = compiler.specialise(self.command, self.target, Parameters.of(**winner), call)
+                if tried not in self._refused:
+                    return tried
         return compiler.specialise(self.command, self.target, self.given_parameters, call)
 
+    def _made_for(self, call: Call, make: Callable[[compiler.Specialisation], compiler.Variant]) -> compiler.Variant:
+        """A tuned winner that was found with other strides or alignments may not suit these."""
+        specialisation = self.specialise(call)
+        try:
+            return make(specialisation)
+        except RollerError:
+            self._refused.add(specialisation)
+            if (own := self.specialise(call)) == specialisation:
+                raise
+        return make(own)
+
     def variant_for(self, call: Call) -> compiler.Variant:
-        return self._lowered(self.specialise(call))
+        return self._made_for(call, self._lowered)
 
     def _assemble(self, llvm_ir: str, symbol: str, processor: str) -> Binary:
         return cache.assemble(llvm_ir, symbol, processor, eager=isinstance(self.home, Gpu))
@@ -160,7 +174,9 @@ class Program:
         return self._variants[specialisation]
 
     def _launchable_for(self, call: Call) -> compiler.Variant:
-        specialisation = self.specialise(call)
+        return self._made_for(call, self._loaded)
+
+    def _loaded(self, specialisation: compiler.Specialisation) -> compiler.Variant:
         if (variant := self._launchable.get(specialisation)) is None:
             lower = functools.partial(self._lowered, specialisation)
             variant = variant_cache.launchable(self.command, specialisation, lower, self._assemble)

@@ -35,12 +35,18 @@ def _entry(command: Command, target: str, given: Parameters, call: Call) -> str:
     return cache.key(_structure(command), target, call.units, given.given, sizes) + ".tuned"
 
 
+def applies(command: Command, given: Parameters) -> bool:
+    """Not with `batch_invariant`: a winner for one M would round otherwise than the kernel for another."""
+    own = (Parameters.of(**op.parameters) for op in command.operations if isinstance(op, T_Mul) and op.settings)
+    return not any(parameters.batch_invariant for parameters in (given, *own))
+
+
 def remember(command: Command, target: str, given: Parameters, call: Call, winner: dict[str, Any]) -> None:
     cache.write(_entry(command, target, given, call), json.dumps(winner).encode())
 
 
 def recall(command: Command, target: str, given: Parameters, call: Call) -> dict[str, Any] | None:
-    if given.batch_invariant:
-        return None  # a winner for one M would round otherwise than the kernel for another
+    if not applies(command, given):
+        return None
     stored = cache.read(_entry(command, target, given, call))
     return dict(json.loads(stored)) if stored else None

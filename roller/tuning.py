@@ -195,7 +195,7 @@ def tune(
     if search.best is None:
         raise RollerError(f"no candidate gave a right result; with the default parameters: {default.problem}")
     winner = search.best[1]
-    remembered = (on_gpu or measure is not None) and not base.given_parameters.batch_invariant
+    remembered = (on_gpu or measure is not None) and tuned.applies(base.command, base.given_parameters)
     if remembered:
         call = base.described_call
         tuned.remember(base.command, base.target.name, base.given_parameters, call, winner.given_parameters.given)

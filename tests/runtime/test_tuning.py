@@ -6,7 +6,9 @@ import pytest
 import roller
 from roller import RollerError, tuned, tuning
 from roller.matmul import program_for
+from roller.ops import Command, T_Mul, T_Store_Tiled, Tensor
 from tests.graph.graphs import gemm
+from tests.lowering import gemms
 
 SIZES = {"M": 40, "N": 64, "K": 64}
 SPACE = {"mac_m": [32, 64, 33]}
@@ -45,6 +47,23 @@ def test_matmul_uses_the_winner_of_an_equal_graph():
     a, b = np.ones((40, 64), np.float16), np.ones((64, 64), np.float16).T
     chosen = program_for((a, b, *[None] * 6), target="gfx950").variant_of(A=a, B=b).main.parameters
     assert (chosen["mac_k"], chosen["stages"]) == (32, 1) != (default["mac_k"], default["stages"])
+
+
+def test_a_winner_that_does_not_suit_a_calls_strides_is_passed_over():
+    program = roller.compile(gemms.gemm("fp16"), "gfx950", sizes=(64, 64, 256), emulate=True)
+    winner = {"load_path_a": "BufferToLDS"}
+    tuned.remember(program.command, "gfx950", program.given_parameters, program.described_call, winner)
+    a, b = np.ones((64, 257), np.float16)[:, :256], np.ones((64, 256), np.float16).T
+    assert (program(A=a, B=b) == 256).all()
+    assert program.variant_of(A=a.copy(), B=b).main.parameters["load_path_a"] == "BufferToLDS"
+
+
+def test_a_product_that_is_batch_invariant_by_itself_takes_no_winner():
+    cmd = Command()
+    product = cmd.add(T_Mul(cmd.add(Tensor("A")), cmd.add(Tensor("B")), batch_invariant=True))
+    cmd.add(T_Store_Tiled(product, cmd.add(Tensor("D"))))
+    found = roller.tune(cmd, "gfx950", sizes=SIZES, space={"split_k": [2]}, measure=lambda *_: 1, progress=False)
+    assert not found.remembered
 
 
 def test_a_wrong_candidate_is_never_measured(monkeypatch):
