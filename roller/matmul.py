@@ -216,7 +216,7 @@ def matmul(
     if is_being_traced() and out is None and stream is None:
         from roller.torch import can_trace, traced_matmul
 
-        if can_trace(alpha, beta, out_dtype):
+        if can_trace((a, b, scale_a, scale_b, c), alpha, beta, out_dtype):
             options = {"block": block, "quantize_a": quantize_a, "target": target, **parameters}
             return traced_matmul(a, b, scale_a, scale_b, c, alpha, beta, out_dtype, options)
     values = (a, b, scale_a, scale_b, c, out, alpha if is_scaled else None, None if c is None else beta)

@@ -118,14 +118,17 @@ class Packed:
         shape[axis] = shape[axis] * 8 // new.bits
         return Packed(self.data, shape, new, self.layout.over_bytes_of(new))
 
+    @untraced
     def codes(self) -> NDArray[Any]:
         """Each value's bits as an unsigned integer, in logical order, in a new host array."""
         data = host_array(self.data, "Packed's data")[0]
         return storing.fetch(data, self.matrices, self.dtype, self.resolved).reshape(self.shape)
 
+    @untraced
     def values(self) -> NDArray[np.float64]:
         return self.dtype.decode(self.codes())
 
+    @untraced
     def astype(self, dtype: DTypeLike) -> NDArray[Any]:
         """The logical values as a NumPy array of `dtype`."""
         return self.values().astype(dtype, copy=False) if self.dtype.is_float else np.asarray(self).astype(dtype)

@@ -6,7 +6,11 @@ from collections.abc import Callable
 
 
 def is_being_traced() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+    """By torch.compile, torch.export or make_fx, which see only calls of ops."""
+    torch = sys.modules.get("torch")
+    return torch is not None and (
+        torch.compiler.is_compiling() or torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+    )
 
 
 def untraced[**P, R](function: Callable[P, R]) -> Callable[P, R]:

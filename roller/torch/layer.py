@@ -1,21 +1,27 @@
 """A linear layer with MX weights, for inference."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from roller.data import Packed, as_packed, dequantize, in_layout, quantize
+from roller.data.packed import stored_size
+from roller.data.tracing import is_being_traced
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
 from roller.ops.quantization import block_length, check_format
 from roller.ops.types import E8M0, data_type
-from roller.torch.linear import eager_linear, layer_form, linear_operator
+from roller.prepare import prepare
+from roller.torch.linear import eager_linear, layer_form, layer_format, linear_operator
 from roller.torch.operators import describe, described, torch_type
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = "mx_format"
+_ACTIVATION_BLOCK = 32
 _LARGEST_ERROR = 0.25  # relative; fp4 within its scales' range stays near 0.1
 
 
@@ -40,6 +46,18 @@ def _check_range(weight: torch.Tensor, elements: Packed, scales: Packed) -> None
         )
 
 
+def _without_data(weight: torch.Tensor, dtype: str, target: str | None, quantization: Any) -> tuple[Packed, Packed]:
+    """Weights and scales on the meta device, in the forms that one row of zeros gets."""
+    row = quantize(np.zeros((1, weight.shape[1]), np.float32), dtype, 1, **quantization)
+
+    def widened(column: Any) -> Packed:
+        form = (len(column), len(weight)), column.dtype, column.layout
+        return Packed(weight.new_empty(stored_size(*form), dtype=torch.uint8), *form)
+
+    elements, scales = prepare(row[0].T, row[1].T, target)
+    return widened(elements), widened(scales)
+
+
 class MXLinear(torch.nn.Module):
     """`torch.nn.Linear` for inference, with block-scaled weights. Its output has its input's type, or autocast's.
 
@@ -58,17 +76,25 @@ class MXLinear(torch.nn.Module):
             raise RollerError("MXLinear takes two Packed matrices; MXLinear.from_linear makes them from a layer")
         if bias is not None and tuple(bias.shape) != weight.shape[1:]:
             raise RollerError(f"the bias has shape {tuple(bias.shape)}, but there are {weight.shape[1]} outputs")
-        if activations:
-            check_format(data_type(activations), 32, E8M0, None)
         self.register_buffer("weight", _as_tensor(weight))
         self.register_buffer("weight_scale", _as_tensor(scales))
         self.register_buffer("bias", bias)
-        self._set_format(describe(weight), describe(scales), activations and data_type(activations).name)
+        self._set_format(describe(weight), describe(scales), activations)
 
     def _set_format(self, weight: str, scales: str, activations: str | None) -> None:
+        if activations:
+            check_format(data_type(activations), _ACTIVATION_BLOCK, E8M0, None)
         self.in_features, self.out_features = described(weight).shape
-        self.activations, self._weight_form, self._scales_form = activations, weight, scales
-        self._form = layer_form(weight, scales, activations)
+        self._weight_form, self._scales_form = weight, scales
+        self._form = layer_form(weight, scales, activations and data_type(activations).name)
+
+    @property
+    def activations(self) -> str | None:
+        return layer_format(self._form)[2]
+
+    @activations.setter
+    def activations(self, dtype: str | None) -> None:
+        self._set_format(self._weight_form, self._scales_form, dtype)
 
     @classmethod
     def from_linear(
@@ -84,19 +110,19 @@ class MXLinear(torch.nn.Module):
 
         `quantization` is passed to `roller.quantize`: block, scale_type and mode.
         """
-        from roller.prepare import prepare
-
         features = [getattr(linear, name, None) for name in ("out_features", "in_features")]
         if list(getattr(getattr(linear, "weight", None), "shape", ())) != features:
             raise RollerError(
                 f"from_linear takes a torch.nn.Linear, whose weight is out_features x in_features, not {linear!r:.100}"
             )
+        bias = None if linear.bias is None else linear.bias.detach().clone()
+        if linear.weight.is_meta:
+            return cls(*_without_data(linear.weight, dtype, target, quantization), bias, activations)
         elements, scales = quantize(linear.weight.detach(), dtype, 1, **quantization)
         if scales.dtype is not E8M0:
             _check_range(linear.weight.detach(), elements, scales)
         weight, prepared_scales = prepare(elements.T, scales.T, target)
         assert prepared_scales is not None
-        bias = None if linear.bias is None else linear.bias.detach().clone()
         return cls(weight, prepared_scales, bias, activations)
 
     def packed(self) -> tuple[Packed, Packed]:
@@ -114,33 +140,31 @@ class MXLinear(torch.nn.Module):
             raise RollerError(f"dim is 0 to cut a layer's outputs, or 1 to cut its inputs, not {dim!r:.100}")
         weight, scales = self.packed()
         features, count = weight.shape[1 - dim], scales.shape[1 - dim]
-        block = block_length(features, count, 32 if dim else 1)
         is_whole = ranks == 1 or count == 1  # every part keeps all these scales
-        if not 0 <= rank < ranks or features % (ranks * (1 if is_whole else block or features + 1)):
+        block = 1 if is_whole else block_length(features, count, 32 if dim else 1) or features + 1
+        if dim and ranks > 1 and self.activations:
+            block = math.lcm(block, _ACTIVATION_BLOCK)
+        if not 0 <= rank < ranks or features % (ranks * block):
             raise RollerError(
-                f"{features} features with {count} scales have no part {rank} of {ranks} equal ones in whole blocks"
+                f"{features} features have no part {rank} of {ranks} equal ones in whole blocks of {block}"
             )
         values, blocks = (slice(size // ranks * rank, size // ranks * (rank + 1)) for size in (features, count))
         blocks = slice(None) if is_whole else blocks
-        if dim == 1:
-            weight, scales, bias = weight[values], scales[blocks], None if rank else self.bias
-        else:
-            weight, scales, bias = (
-                weight[:, values],
-                scales[:, blocks],
-                None if self.bias is None else self.bias[values],
-            )
-        return MXLinear(weight.copy(), scales.copy(), None if bias is None else bias.clone(), self.activations)
+        part = (weight[values], scales[blocks]) if dim else (weight[:, values], scales[:, blocks])
+        bias = None if self.bias is None or (dim and rank) else self.bias[slice(None) if dim else values].clone()
+        return MXLinear(part[0].copy(), part[1].copy(), bias, self.activations)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = input
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        if torch.compiler.is_compiling():
-            result: torch.Tensor = linear_operator(x.detach(), self.weight, self.weight_scale, self.bias, self._form)
+        if is_being_traced():
+            bias = None if self.bias is None else self.bias.detach()
+            result: torch.Tensor = linear_operator(x.detach(), self.weight, self.weight_scale, bias, self._form)
             return result
         buffers: Any = self._buffers  # a Module's attributes are slow to find
-        return eager_linear(x, buffers["weight"], buffers["weight_scale"], buffers["bias"], self._form)
+        bias = (buffers if "bias" in buffers else self._parameters)["bias"]  # assigning a Parameter moves it
+        return eager_linear(x, buffers["weight"], buffers["weight_scale"], bias, self._form)
 
     def extra_repr(self) -> str:
         _, dtype, layout = described(self._weight_form)

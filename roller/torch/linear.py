@@ -24,13 +24,13 @@ def layer_form(weight: str, scales: str, activations: str | None) -> str:
 
 
 @functools.lru_cache(4096)
-def _layer_format(form: str) -> tuple[Stored, Stored, str | None]:
+def layer_format(form: str) -> tuple[Stored, Stored, str | None]:
     weight, scales, activations = json.loads(unquote(form))
     return described(weight), described(scales), activations
 
 
 def _output_shape(x: torch.Tensor, form: str) -> tuple[int, ...]:
-    in_features, out_features = _layer_format(form)[0].shape
+    in_features, out_features = layer_format(form)[0].shape
     if not isinstance(x, torch.Tensor):
         raise RollerError(f"MXLinear takes a torch tensor, not {type(x).__name__}: roller.matmul takes other arrays")
     if x.dim() == 0 or x.shape[-1] != in_features:
@@ -45,7 +45,7 @@ def eager_linear(
     given = (x, weight, scales) if bias is None else (x, weight, scales, bias, 1.0)
     words = sign(given, key := [form])
     if words is None or (plan := _plans.get(tuple(key))) is None:
-        shape, (weight_form, scales_form, activations) = _output_shape(x, form), _layer_format(form)
+        shape, (weight_form, scales_form, activations) = _output_shape(x, form), layer_format(form)
         if not x.is_contiguous():
             return eager_linear(x.contiguous(), weight, scales, bias, form)
         rows = x.view(math.prod(shape[:-1]), x.shape[-1])

@@ -13,6 +13,7 @@ from roller.data.storing import transposed
 from roller.matmul import ARGUMENT_NAMES, program_for
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
+from roller.ops.types import DataType
 from roller.runtime.plan import Plan, remember, sign
 from roller.torch.operators import Stored, described, description_of, register, torch_type
 
@@ -94,8 +95,15 @@ def traced_transpose(packed: Packed) -> Packed:
     return result
 
 
-def can_trace(alpha: Any, beta: Any, out_dtype: Any) -> bool:
-    return isinstance(alpha, int | float) and isinstance(beta, int | float) and torch_type(out_dtype) is not None
+def can_trace(operands: Sequence[Any], alpha: Any, beta: Any, out_dtype: Any) -> bool:
+    has_tensor = any(isinstance(x.data if isinstance(x, Packed) else x, torch.Tensor) for x in operands)
+    has_numbers = isinstance(alpha, int | float) and isinstance(beta, int | float)
+    return has_tensor and has_numbers and torch_type(_name(out_dtype)) is not None
+
+
+def _name(value: Any) -> Any:
+    """The compiler cannot take one of our types as a constant."""
+    return value.name if isinstance(value, DataType) else value
 
 
 def traced_matmul(
@@ -119,8 +127,8 @@ def traced_matmul(
             form, value = _constant_description(shape, value.dtype.name, value.layout, identity), value.data
         forms.append(form)
         tensors.append(None if value is None or isinstance(value, int | float) else torch.as_tensor(value).detach())
-    batches = [x.shape[0] for x in (a, b) if len(x.shape) == 3]
-    sizes = [*([max(batches)] if batches else []), a.shape[-2], b.shape[-1]]
-    texts = ",".join(forms), _constant_text(tuple(options.items()))
+    batches = [x.shape[0] for x in (a, b, scale_a, scale_b, c) if len(getattr(x, "shape", ())) == 3]
+    sizes = [*([x for x in batches if x != 1] + batches)[:1], a.shape[-2], b.shape[-1]]
+    texts = ",".join(forms), _constant_text(tuple((key, _name(value)) for key, value in options.items()))
     numbers = [x if isinstance(x, int | float) else None for x in (scale_a, scale_b)]
-    return cast(torch.Tensor, _operator(*tensors, alpha, beta, sizes, torch_type(out_dtype), *texts, *numbers))
+    return cast(torch.Tensor, _operator(*tensors, alpha, beta, sizes, torch_type(_name(out_dtype)), *texts, *numbers))

@@ -149,6 +149,32 @@ def test_a_layer_takes_what_roller_loads(layer, x, tmp_path):
         assert torch.equal(each(x), layer(x))
 
 
+def test_attributes_may_be_set(linear, x):
+    layer = MXLinear.from_linear(linear, block=16)
+    layer.shard(0, 8, dim=1)
+    layer.activations, layer.bias = "fp4", linear.bias
+    assert torch.equal(layer(x), MXLinear.from_linear(linear, block=16, activations="fp4")(x))
+    with pytest.raises(RollerError, match="whole blocks of 32"):
+        layer.shard(0, 8, dim=1)
+
+
+def test_a_layer_on_the_meta_device_takes_a_state_dict(layer, x):
+    empty = MXLinear.from_linear(torch.nn.Linear(128, 32, device="meta"))
+    assert empty.weight.is_meta and empty.weight.shape == layer.weight.shape
+    empty.load_state_dict(layer.state_dict(), assign=True)
+    assert torch.equal(empty(x), layer(x))
+
+
+@pytest.mark.oracle
+def test_make_fx_records_the_ops(layer, x):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def model(x):
+        return roller.matmul(layer(x), torch.ones(32, 4, dtype=torch.bfloat16))
+
+    assert torch.equal(make_fx(model)(x)(-x), model(-x))
+
+
 def test_weights_that_their_scales_cannot_reach_are_refused(linear):
     MXLinear.from_linear(linear, "fp4", block=16, scale_type="e4m3")
     with pytest.raises(RollerError, match="outside the range of e4m3 scales"):
@@ -158,7 +184,8 @@ def test_weights_that_their_scales_cannot_reach_are_refused(linear):
 @pytest.mark.oracle
 def test_transposes_and_changing_numbers_stay_in_one_graph(x):
     def model(x, weight, scales, number):
-        return roller.matmul(x, weight.T, number, scales.T)
+        c = torch.ones(2, 3, len(scales))
+        return roller.matmul(x, weight.T, number, scales.T, c=c, beta=1, out_dtype=roller.ops.types.BF16)
 
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for rows, dtype, number in ((8, "fp4", 2.0), (8, "fp4", 3.0), (16, "fp4", 3.0), (24, "fp8", 0.5)):
