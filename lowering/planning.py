@@ -7,6 +7,7 @@ from itertools import zip_longest
 from math import inf
 
 from roller.lowering.defaults import with_defaults
+from roller.lowering.defaults.elementwise import refuse_idle
 from roller.lowering.defaults.model import FEW_ROWS, ROW_STEP, Problem
 from roller.lowering.defaults.products import product_clocks
 from roller.lowering.job import Job, reads_of
@@ -44,8 +45,9 @@ def plan(jobs: list[Job], target: Target, symbols: Symbols) -> tuple[Stage, ...]
     has_products = any(job.products for job in jobs)
     stages: list[Stage] = []
     for job in jobs:
-        if not job.products:  # where there are products, the parameters are theirs
-            job = replace(job, parameters=Parameters()) if has_products else job
+        if not job.products:
+            job = replace(job, parameters=Parameters()) if has_products else job  # the parameters are theirs
+            refuse_idle(job.parameters)
             stages.append(planner.side_by_side([interleave(job)]))
         else:
             stages += planner.with_products(job)

@@ -74,7 +74,7 @@ def scale_shape(shape: tuple[int, ...], axis: int, block: int) -> tuple[int, ...
 
 def block_length(size: int, scales: int, first_choice: int) -> int | None:
     """How many of `size` values share each of `scales`. Two or more scales leave only one power of two from 8 up."""
-    return next((x for x in (first_choice, *(1 << n for n in range(3, 17))) if ceil_div(size, x) == scales), None)
+    return next((x for x in (first_choice, *(1 << n for n in range(3, 31))) if ceil_div(size, x) == scales), None)
 
 
 def block_shape(axis: int, block: int) -> tuple[int, int]:

@@ -42,7 +42,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def logical_values(given: Any, dtype: DataType, order: str = "T", what: str = "the data") -> Array:
-    """The numbers in an array, torch tensor or Packed. uint8 data for a float type is raw bits."""
+    """The numbers in an array, torch tensor or Packed. Unsigned integers of a float type's width are raw bits."""
     if hasattr(given, "codes"):
         source = given.view(dtype) if dtype.is_float and not given.dtype.is_float else given
         return np.asarray(source.values())
@@ -55,11 +55,11 @@ def logical_values(given: Any, dtype: DataType, order: str = "T", what: str = "t
         given = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
     try:
         array = np.asarray(given)
-        if array.dtype != np.uint8 or not dtype.is_float or dtype.bits > 8:
+        if array.dtype != dtype.code_dtype or not dtype.is_float or (dtype.bits > 8 and not array.ndim):
             return array.astype(np.float64)
     except (TypeError, ValueError):
         raise RollerError(f"{what} must hold numbers, not {given!r:.100}") from None
-    if dtype.bits == 8 or not array.ndim:
+    if dtype.bits >= 8 or not array.ndim:
         return dtype.decode(array)
     axis = -2 if order == "N" and array.ndim > 1 else -1
     bits = np.unpackbits(np.moveaxis(array, axis, -1), axis=-1, bitorder="little")

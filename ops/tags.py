@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from .errors import RollerError
@@ -36,10 +34,10 @@ class Tag:
         return hash(self.index)
 
     def __eq__(self, other: object) -> Any:
-        return _Comparison("equal", self, other) if isinstance(other, Tag | Real) else NotImplemented
+        return _Comparison("equal", self, other)
 
     def __ne__(self, other: object) -> Any:
-        return _Comparison("not_equal", self, other) if isinstance(other, Tag | Real) else NotImplemented
+        return _Comparison("not_equal", self, other)
 
     def __repr__(self) -> str:
         return f"%{self.index}"
@@ -51,6 +49,11 @@ class Tag:
 
     def __iter__(self) -> Any:
         raise TypeError(f"{self} is one tag and cannot be unpacked; a BlockQuantize's scales are its `.scales`")
+
+    def __array_function__(self, function: Any, *_: Any) -> Any:
+        raise RollerError(
+            f"NumPy's {function.__name__} takes arrays, not tags: use @, where and the rest of roller.ops"
+        )
 
     @property
     def dtype(self) -> DataType:
@@ -140,10 +143,17 @@ class _Comparison(Tag):
 
     def __init__(self, name: str, first: Tag, second: Any) -> None:
         self.command, self._name, self._first, self._second = first.command, name, first, second
+        self._index = 0
+        self._added: object = None
 
-    @cached_property
+    @property
     def index(self) -> int:  # type: ignore[override]
-        return self.command.execute(self._name, self._first, self._second).index
+        """Adds the operation when it is first needed, and again if a refused one has taken it back."""
+        operations = self.command.operations
+        if self._index >= len(operations) or operations[self._index] is not self._added:
+            self._index = self.command.execute(self._name, self._first, self._second).index
+            self._added = operations[self._index]
+        return self._index
 
     def __bool__(self) -> bool:
         first, second = self._first, self._second

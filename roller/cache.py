@@ -35,7 +35,7 @@ def folder() -> Path:
 @functools.lru_cache(16)
 def _folder_in(chosen: str | None) -> Path:
     root = chosen or platformdirs.user_cache_dir("roller", appauthor=False)
-    return Path(root).expanduser() / f"roller-v{FORMAT_VERSION}"
+    return Path(os.path.expanduser(root)) / f"roller-v{FORMAT_VERSION}"
 
 
 def limit_bytes() -> int:

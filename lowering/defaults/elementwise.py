@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from roller.lowering.defaults.idle import asks_nothing
 from roller.lowering.fragments import Digits, count, digits, leading
 from roller.lowering.job import Job, Place, Reduce
 from roller.lowering.memory_order import order_of
@@ -14,6 +15,13 @@ THREADS = 256
 _REACH = {"m": 1024, "n": 8192, "k": 8192}
 _MOST_VALUES = 128  # for one thread
 _TILING = ("mac_m", "mac_n", "workgroup_size_x", "workgroup_size_y", "store_path", "persistent", "workgroups_per_cu")
+
+
+def refuse_idle(parameters: Parameters) -> None:
+    """For a Command with no product, whose results are the same in any batch and need no accumulation."""
+    for name, value in parameters.given.items():
+        if name not in (*_TILING, "accumulate", "batch_invariant") and not asks_nothing(name, value):
+            raise RollerError(f"{name} needs a product, and this Command has none: it takes only {', '.join(_TILING)}")
 
 
 def elementwise_parameters(job: Job, target: Target, symbols: Symbols) -> Parameters:

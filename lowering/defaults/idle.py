@@ -16,7 +16,12 @@ _AMD_ONLY = (
     *("prefetch", *_PIPELINE, *_SWIZZLE_TILE),
 )
 # The values that ask for nothing, and so hold anywhere.
-_OFF: dict[str, Any] = {"unroll_k": 1, "stages": 1, "pad_a": (0, 0), "pad_b": (0, 0), "lds_swizzle_mode": "None"}
+_OFF: dict[str, Any] = {"pad_a": (0, 0), "pad_b": (0, 0), "lds_swizzle_mode": "None", "stream_k": "none"}
+_OFF |= dict.fromkeys(("unroll_k", "stages", "split_k", "workgroup_cluster_size_x", "workgroup_cluster_size_y"), 1)
+
+
+def asks_nothing(name: str, value: object) -> bool:
+    return bool(value == _OFF.get(name, False))
 
 
 @lru_cache(1024)
@@ -28,7 +33,7 @@ def _block_scaled(job: Job) -> str:
 
 def idle_setting(job: Job, target: Target, parameters: Parameters) -> str | None:
     given, scaled = parameters.given, _block_scaled(job)
-    on = [name for name, value in given.items() if value != _OFF.get(name, False)]
+    on = [name for name, value in given.items() if not asks_nothing(name, value)]
     if target.vendor != "amd":  # its operands are always swizzled and prefetched
         on += [name for name in ("prefetch", "lds_swizzle_mode") if name in given]
     direct = [side for side in "ab" if is_direct(given.get(f"load_path_{side}"))]

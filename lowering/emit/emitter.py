@@ -12,8 +12,7 @@ from roller.lowering.control import Body, Node, Operand, Register, Use, View, ev
 from roller.lowering.copies import LaneExchange
 from roller.lowering.emit.bits import Piece, any_set, code_of, float_of, pack, pack_vector, pieces_of
 from roller.lowering.emit.builder import FLOAT, I32, TRUE, Value, integer, real, vector_of
-from roller.lowering.emit.indices import width
-from roller.lowering.emit.indices import HIDDEN_ZERO
+from roller.lowering.emit.indices import HIDDEN_ZERO, width
 from roller.lowering.emit.machine import Machine
 from roller.lowering.job import Argument, Constant
 from roller.lowering.kernel_graph import KernelGraph

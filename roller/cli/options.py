@@ -105,6 +105,8 @@ def read_problem(case: Path | None, pre_swizzle: bool, written: dict[str, Any]) 
             fields[f"type_{side}"] = name
             fields.setdefault(f"scale_{side}_mode", "Separate" if data_type(name).name in _MX_TYPES else "None")
         fields.setdefault("type_c", fields.get("type_d"))
+        if "wavefront_size" in fields:
+            fields.setdefault("arch", default_target())
     problem = GEMMProblem(**fields)
     if pre_swizzle:
         bits = problem.type_b.bits

@@ -137,7 +137,12 @@ class Binding:
         self.hazards = self._hazards()
         check_apart = self.overlap_checker()
         for output, other in self.hazards:
-            check_apart(output, other, self.operands[output].address, self.operands[other].address)
+            pair = self.operands[output], self.operands[other]
+            check_apart(output, other, pair[0].address, pair[1].address)
+            if other in cmd.outputs and any(operand.write_back for operand in pair):  # its address is a copy's
+                first, second = (host_array(array_in(given[name]), name)[0] for name in (output, other))
+                if np.shares_memory(first, second):
+                    raise RollerError(f"{output} is written, but overlaps {other} in memory: give it its own")
 
     def _zero_or_not(self, name: str) -> float:
         """Zero only if it is so as written and as rounded: later calls are told apart by what is written."""

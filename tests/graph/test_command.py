@@ -188,3 +188,22 @@ def test_equality_as_an_operand_compares_values():
     assert x == cmd.tag("x") and x != y and x in [y, x] and x != None and len(cmd.operations) == 2  # noqa: E711
     cmd.add(T_Store_Tiled(where(x == 0, 7, x) + ((x != y) & (np.float32(3) == y)) * 10, cmd.add(Tensor("z"))))
     assert cmd.evaluate(x=[0.0, 2, 3], y=[3.0, 1, 3]).tolist() == [17, 2, 3]
+
+
+def test_an_equality_outlives_an_operation_that_is_refused():
+    cmd = Command()
+    x = cmd.add(Tensor("x"))
+    mask = x == 0
+    with pytest.raises(RollerError):
+        mask & x
+    y = x * 2 + 1
+    cmd.add(T_Store_Tiled(mask * y, cmd.add(Tensor("y"))))
+    assert cmd.evaluate(x=[0.0, 3]).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "mistake", [np.flip, np.nan_to_num, lambda x: np.dot(x, x), lambda x: where(x == np.zeros(2), 9, x)]
+)
+def test_numpy_functions_and_arrays_do_not_mix_with_tags(mistake):
+    with pytest.raises(RollerError, match=r"not tags|data go to a launch"):
+        mistake(Command().add(Tensor("x")))

@@ -122,3 +122,10 @@ def test_random_numbers_depend_on_position_seed_and_draw_alone():
     np.testing.assert_array_equal(numbers((9, 9))[:3, :5], numbers((3, 5)))
     assert len(np.unique([numbers((9, 9)), numbers((9, 9), seed=2), numbers((9, 9), draws=2)])) == 3 * 81
     assert (numbers((2, 2), seed=0x80000001, mode="Default", draws=2) == (2 ^ 0xC5) << 1).all()
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("bf16", np.uint16([0x3F80])), ("fp32", np.uint32([0x3F800000]))])
+def test_unsigned_integers_are_raw_bits_as_at_a_launch(dtype, bits):
+    cmd = Command()
+    cmd.add(T_Store_Tiled(cmd.add(Tensor("x", dtype)) * cmd.add(Scalar("s", dtype)), cmd.add(Tensor("y"))))
+    assert cmd.evaluate(x=bits, s=bits.dtype.type(3)).tolist() == [3]

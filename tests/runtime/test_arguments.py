@@ -87,6 +87,16 @@ def test_indices_on_the_host_must_be_in_range(name, index, value):
         program(**inputs)
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_two_outputs_may_not_be_one_array(order):
+    cmd, d = Command(), np.zeros((2, 2), np.float32, order=order)
+    x = cmd.add(Tensor("x"))
+    for name in "pq":
+        cmd.add(T_Store_Tiled(x, cmd.add(Tensor(name))))
+    with pytest.raises(RollerError, match="overlaps"):
+        roller.compile(cmd, "gfx950").check({"x": d + 1, "p": d, "q": d})
+
+
 def test_a_scatter_may_not_name_a_row_twice_though_a_gather_may():
     program = roller.compile(experts(), "gfx950", emulate=True)
     inputs = make_inputs(program.command, SIZES)

@@ -196,3 +196,11 @@ def test_matmul_with_fp32_scales_by_row_by_tensor_and_by_128_blocks(target, shap
 def test_matmul_refusals(change, complaint):
     with pytest.raises(RollerError, match=complaint):
         roller.matmul(**{"a": np.zeros((4, 64), np.float16), "b": np.zeros((64, 24), np.float16)} | change)
+
+
+def test_a_command_with_no_product_refuses_a_products_parameters():
+    cmd = Command()
+    cmd.add(T_Store_Tiled(2 * cmd.add(Tensor("x")), cmd.add(Tensor("y"))))
+    roller.compile(cmd, "gfx950", mac_m=4, split_k=1, batch_invariant=True)
+    with pytest.raises(RollerError, match="split_k needs a product"):
+        roller.compile(cmd, "gfx950", split_k=4)
