@@ -1,6 +1,7 @@
 """Kernels compiled ahead of time: code objects, and a manifest that tells any host how to launch them."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,9 @@ def manifest(program: Program) -> dict[str, Any]:
 
 def write(program: Program, folder: Path) -> list[Path]:
     """Writes each kernel's code object, listing and IR, then the manifest."""
+    folder = Path(os.path.expanduser(folder))
+    if (earlier := folder / MANIFEST).exists() and b'"launches"' not in earlier.read_bytes():
+        raise RollerError(f"{earlier} is not one of Roller's, and would be overwritten: choose another folder")
     described, files = manifest(program), {}
     for kernel, launch in zip(program.kernels, described["launches"], strict=True):
         binary, stem = kernel.binary, Path(launch["code_object"]).stem

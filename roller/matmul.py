@@ -23,10 +23,10 @@ from roller.program import Program
 from roller.runtime import devices
 from roller.runtime.binding import array_in
 from roller.runtime.libraries import library_of, place_of
-from roller.runtime.plan import Plan, remember, sign
+from roller.runtime.plan import Plans, sign
 
 ARGUMENT_NAMES = ("A", "B", "scaleA", "scaleB", "C", "D", "alpha", "beta")
-_plans: dict[tuple[Any, ...], Plan] = {}
+_plans = Plans()
 
 
 class _Form(NamedTuple):
@@ -207,6 +207,8 @@ def matmul(
     unless `block` gives it; uint8 scales are e8m0. `c` may be a row or column vector. The result is fp32, unless
     `out_dtype` or `out` says otherwise. `quantize_a` is an MX type that a is first quantised to.
     """
+    if alpha is None or beta is None:
+        raise RollerError("alpha and beta are numbers, not None: leave them out for 1 and 0")
     try:
         is_scaled, adds_c = bool(alpha != 1), bool(beta != 0)
     except (ValueError, RuntimeError):
@@ -238,5 +240,5 @@ def _launch(values: tuple[Any, ...], settings: tuple[Any, ...], parameters: dict
         arguments = {name: value for name, value in zip(ARGUMENT_NAMES, values, strict=True) if value is not None}
         if words is None or (plan := program.plan(arguments, ARGUMENT_NAMES)) is None:
             return program(**arguments, stream=stream)
-        remember(_plans, tuple(key), plan)
+        _plans.remember(key, plan)
     return plan(values, words, stream)  # type: ignore[arg-type]

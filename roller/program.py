@@ -24,7 +24,7 @@ from roller.runtime.gpu import Gpu
 from roller.runtime.launcher import Launcher
 from roller.runtime.libraries import stream_handle
 from roller.runtime.operands import POISON
-from roller.runtime.plan import Plan, remember, sign
+from roller.runtime.plan import Plan, Plans, sign
 from roller.runtime.scratch import Arrangement
 
 LARGE_SIZES = {"M": 8192, "N": 8192, "K": 8192}
@@ -69,7 +69,7 @@ class Program:
         self._variants: dict[compiler.Specialisation, compiler.Variant] = {}
         self._launchable: dict[compiler.Specialisation, compiler.Variant] = {}  # which may lack their graphs
         self._refused: set[compiler.Specialisation] = set()
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._plans = Plans()
         self._compiling = threading.Lock()
 
     # What was compiled.
@@ -272,9 +272,9 @@ class Program:
         key = list(arguments)
         if (words := sign(arguments.values(), key)) is None:
             return None, []
-        plan = self._plans.get(signature := tuple(key))
+        plan = self._plans.get(tuple(key))
         if plan is None and (plan := self.plan(arguments, list(arguments))):
-            remember(self._plans, signature, plan)
+            self._plans.remember(key, plan)
         return plan, words
 
     @untraced
@@ -314,8 +314,10 @@ class Bound:
                 self._kept = [value.detach() for value in arguments.values() if is_torch(value)]
 
     @untraced
-    def __call__(self, /, **more: Any) -> Any:
+    def __call__(self, /, *positional: Any, **more: Any) -> Any:
         """`more` adds to the bound arguments, or replaces some, for this call."""
+        if positional:
+            return self.program(*positional)  # which refuses them
         if self._plan and not more:
             self._plan.launcher(self._words, self._current_stream())
             return self._result

@@ -21,6 +21,7 @@ from roller.ops.dimensions import Sizes
 from roller.ops.errors import RollerError
 from roller.program import Program, compile
 from roller.runtime import DeviceError, Gpu
+from roller.runtime.plan import Plans
 from roller.trial import Trial
 
 MOST_CANDIDATES = 10_000
@@ -199,6 +200,7 @@ def tune(
     if remembered:
         call = base.described_call
         tuned.remember(base.command, base.target.name, base.given_parameters, call, winner.given_parameters.given)
+        Plans.forget_all()  # they would go on launching the earlier kernels
     ranked = sorted(search.tried.values(), key=lambda each: math.inf if each.cost is None else each.cost)
     unit = "cost" if measure else "seconds" if on_gpu else "emulated instructions"
     return Tuning(winner, ranked, default, unit, remembered)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _RULE = "[PATTERN=]LAYOUT"
 _SCALE_NAME = re.compile(r"scales?(_inv)?$", re.IGNORECASE)
+_WEIGHT_NAME = re.compile(r"weight|blocks$", re.IGNORECASE)
 
 
 def layout(
@@ -89,6 +90,7 @@ def _assign(rules: list[str], tensors: Mapping[str, "Description"]) -> dict[str,
     scales = [name for name in matrices if tensors[name].dtype in SCALE_TYPES or name in named]
     others = [name for name in matrices if name not in scales]
     narrow = [name for name in others if tensors[name].dtype.bits <= 8 and tensors[name].dtype != "bool"]
+    unknown = [name for name in narrow if tensors[name].dtype == "uint8" and not _WEIGHT_NAME.search(name)]
     split = (rule.split("=", 1) if "=" in rule.partition("(")[0] else ("", rule) for rule in rules)
     parsed = [(pattern, as_layout(text)) for pattern, text in split]
     has_weights = any(not (pattern or chosen.is_plain or is_for_scales(chosen)) for pattern, chosen in parsed)
@@ -99,7 +101,7 @@ def _assign(rules: list[str], tensors: Mapping[str, "Description"]) -> dict[str,
         elif chosen.is_plain:
             picked = matrices
         elif is_for_scales(chosen):
-            picked = scales if scales or has_weights else narrow
+            picked = scales if scales or has_weights else unknown
         else:
             picked = narrow or others
         if not picked:
@@ -147,7 +149,8 @@ def _convert(checkpoint: "Checkpoint", output: Path, old_rules: list[str], new_r
             progress.advance(task, packed.nbytes)
             return packed
 
-        files.write(output, new, checkpoint.metadata, converted)
+        kept = {name: checkpoint.entries[name] for name in new if new[name] == checkpoint.tensors[name] == old[name]}
+        files.write(output, new, checkpoint.metadata, converted, kept)
     changed = [(name, str(old[name].layout), str(new[name].layout)) for name in new if old[name] != new[name]]
     if changed:
         _print_table(("tensor", "from", "to"), changed)

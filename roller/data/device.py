@@ -103,6 +103,8 @@ def dequantize(
     target = target or _target(elements if elements.on_device else scales)
     program = _dequantizing(forms, elements.ndim > 2, block, dtype, target)
     result = program(elements=_argument(elements), scales=_argument(scales))
+    if isinstance(result, Packed):  # of a type that the library lacks
+        return Packed.unchecked(result.data, elements.shape, result.dtype, result.layout)
     return result.reshape(elements.shape)
 
 

@@ -43,33 +43,42 @@ class Description:
         shape = shape[2 - len(self.shape) :] if len(self.shape) < 2 and rows == 1 else shape
         return Entry(self.dtype if common else UINT8, shape)
 
+    def fits(self, found: Entry) -> bool:
+        """Of an entry with the right number of bytes, which may have kept another tool's type and last axes."""
+        own = self.entry()
+        return found.dtype in (own.dtype, self.dtype) and found.shape[: len(own.shape[:-1])] == own.shape[:-1]
+
 
 class Checkpoint:
     """An open file, whose tensors are read when asked for."""
 
     def __init__(self, file: BinaryIO, what: str) -> None:
         self._file = file
-        self._entries, self.metadata = safetensors.read_header(file, what)
+        self.entries, self.metadata = safetensors.read_header(file, what)
         recorded = self.metadata.pop(_KEY, None)
-        self.tensors = {name: Description(e.shape, e.dtype, Layout()) for name, e in self._entries.items()}
+        self.tensors = {name: Description(e.shape, e.dtype, Layout()) for name, e in self.entries.items()}
         self.tensors |= _public_forms(self.tensors) if recorded is None else _read_descriptions(recorded, what)
         for name, tensor in self.tensors.items():
-            if name not in self._entries or tensor.entry().nbytes != self._entries[name].nbytes:
+            if name not in self.entries or tensor.entry().nbytes != self.entries[name].nbytes:
                 raise RollerError(f"{what} describes {name!r} as {tensor}, but does not hold that many bytes of it")
+            if recorded is not None and not tensor.fits(found := self.entries[name]):
+                raise RollerError(
+                    f"{what} holds {name!r} as {found.dtype} of shape {found.shape}, but describes it as {tensor}: "
+                    f"another tool has changed it; have that tool drop the metadata key {_KEY!r}"
+                )
 
     def __getitem__(self, name: str) -> Packed:
         if name not in self.tensors:
             raise unknown("tensor", name, self.tensors)
         tensor = self.tensors[name]
-        return Packed(
-            safetensors.read_bytes(self._file, self._entries[name]), tensor.shape, tensor.dtype, tensor.layout
-        )
+        return Packed(safetensors.read_bytes(self._file, self.entries[name]), tensor.shape, tensor.dtype, tensor.layout)
 
 
 @contextlib.contextmanager
 def open_checkpoint(path: str | os.PathLike[str]) -> Iterator[Checkpoint]:
+    path = Path(os.path.expanduser(path))
     try:
-        file = Path(path).expanduser().open("rb")
+        file = path.open("rb")
     except OSError as error:
         raise RollerError(f"cannot read {path}: {error.strerror}") from error
     with file:
@@ -100,8 +109,9 @@ def write(
     tensors: Mapping[str, Description],
     metadata: Mapping[str, str],
     make: Callable[[str], Packed],
+    kept: Mapping[str, Entry] | None = None,
 ) -> None:
-    """As `save`, calling `make` for one tensor at a time."""
+    """As `save`, calling `make` for one tensor at a time. Those in `kept` look to other readers as they did."""
     for name in tensors:
         if not isinstance(name, str) or name == safetensors.METADATA:
             raise RollerError(f"a tensor's name must be a string other than {safetensors.METADATA!r}, not {name!r}")
@@ -115,9 +125,9 @@ def write(
             name: {"dtype": t.dtype.name, "shape": t.shape, "layout": layouts[t.layout]} for name, t in tensors.items()
         },
     }
-    entries = {name: tensor.entry() for name, tensor in tensors.items()}
+    entries = {name: tensor.entry() for name, tensor in tensors.items()} | dict(kept or {})
     noted = {**metadata, _KEY: json.dumps(recorded)}
-    safetensors.write(Path(path).expanduser(), entries, noted, lambda name: make(name).to("cpu").data)
+    safetensors.write(Path(os.path.expanduser(path)), entries, noted, lambda name: make(name).to("cpu").data)
 
 
 def _read_descriptions(text: str, what: str) -> dict[str, Description]:
@@ -138,6 +148,8 @@ def _public_forms(tensors: Mapping[str, Description]) -> dict[str, Description]:
     """The true types of weights and scales that are stored as bytes, told by their names and shapes."""
     found = {}
     for name, weight in tensors.items():
+        if name.endswith("blocks") and weight.dtype is UINT8 and weight.shape[2:][-1:] == (16,):  # even with no scales
+            found[name] = replace(weight, shape=(*weight.shape[:-2], weight.shape[-2] * 32), dtype=FP4)
         for ending, scale_ending in _SCALES_OF.items():
             scale_name = name.removesuffix(ending) + scale_ending
             scales = tensors.get(scale_name) if name.endswith(ending) else None

@@ -180,9 +180,9 @@ def _blocks(shape: tuple[int, ...], scales: tuple[int, ...], axis: int | None, b
     for along, length in usual:
         if scale_shape(shape, along, length) == scales:
             return block_shape(along, length)
-    if len(shape) == len(scales) > 1 and shape[:-2] == scales[:-2]:
-        rows, cols = (block_length(shape[x], scales[x], 1) for x in (-2, -1))
-        if rows and cols and any((rows, cols)[x] == block if block else (rows, cols)[x] > 1 for x in axes):
+    for along in axes if len(shape) == len(scales) > 1 and shape[:-2] == scales[:-2] else ():
+        rows, cols = lengths = [block_length(shape[x], scales[x], (x == along and block) or 1) for x in (-2, -1)]
+        if rows and cols and (lengths[along] == block if block else lengths[along] != 1):
             return rows, cols
     shapes = " or ".join(dict.fromkeys(str(scale_shape(shape, *each)) for each in usual))
     raise RollerError(f"elements of shape {shape} need scales of shape {shapes}, not {scales}")

@@ -31,6 +31,7 @@ _CODES = {dtype: code for code, dtype in TYPES.items()}
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write",
     b"\x93NUMPY": "a NumPy .npy file",
+    b"{": "JSON, such as the index of a sharded checkpoint: name one of its files",
     b"GGUF": "a GGUF file",
     b"version https://git-lfs": "a Git LFS pointer: fetch the file with `git lfs pull`",
 }
@@ -76,7 +77,7 @@ def _require_whole(what: str, size: int, needed: int) -> None:
 
 def _entry(name: str, record: Mapping[str, Any], data_start: int) -> Entry:
     if record["dtype"] not in TYPES:
-        raise ValueError(f"tensor {name!r} has the unknown type {record['dtype']!r}")
+        raise RollerError(f"tensor {name!r} has the unknown type {record['dtype']!r}; known are {', '.join(TYPES)}")
     start, stop = record["data_offsets"]
     if not all(isinstance(number, int) and number >= 0 for number in (start, stop, *record["shape"])):
         raise ValueError(f"tensor {name!r} has a shape or offsets that are not whole numbers")
@@ -95,6 +96,8 @@ def write(
     path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str], bytes_of: Callable[[str], Bytes]
 ) -> None:
     """Writes the file beside `path` and renames it when whole, so a failure leaves what was there."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise RollerError(f"cannot write {path}: it is a folder, a pipe or a device, not a file")
     names = sorted(entries, key=lambda name: -entries[name].dtype.bits)  # keeps every tensor aligned
     header: dict[str, Any] = {METADATA: dict(metadata)}
     start = 0

@@ -8,7 +8,7 @@ import numpy as np
 from roller.data import storing
 from roller.data.bits import byte_count
 from roller.data.moves import coordinates
-from roller.data.packed import Packed
+from roller.data.packed import Packed, stored_size
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
 
@@ -59,6 +59,8 @@ def _window(packed: Packed, rows: range, cols: range) -> Packed:
         data = packed.data[span]
     elif 0 in shape:
         data = packed.data[:0]
+    elif getattr(packed.data, "is_meta", False):
+        data = packed.data.new_empty(stored_size(shape, packed.dtype, layout))
     elif packed.on_device:
         from roller.data import device
 

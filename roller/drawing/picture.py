@@ -2,6 +2,7 @@
 
 import colorsys
 import html
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -130,7 +131,7 @@ class Picture:
     def save(self, path: str | Path) -> None:
         content = getattr(self, suffix(path)[1:])
         try:
-            Path(path).write_bytes(content if isinstance(content, bytes) else content.encode())
+            Path(os.path.expanduser(path)).write_bytes(content if isinstance(content, bytes) else content.encode())
         except OSError as error:
             raise RollerError(f"cannot write {path}: {error.strerror}") from None
 

@@ -5,7 +5,8 @@ import functools
 import numbers
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 from roller.data import Packed
 from roller.lowering.variant import Binary, Schedule
@@ -61,11 +62,24 @@ def sign(values: Iterable[Any], key: list[Any]) -> list[Any] | None:
     return words
 
 
-def remember(plans: dict[Any, Any], key: Any, plan: Any) -> None:
-    if len(plans) >= MOST_PLANS:
-        for old in list(plans)[: MOST_PLANS // 8]:
-            plans.pop(old, None)
-    plans[key] = plan
+class Plans(dict[tuple[Any, ...], "Plan"]):
+    """Plans by signature."""
+
+    _all: ClassVar[WeakValueDictionary[int, "Plans"]] = WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self._all[id(self)] = self
+
+    def remember(self, key: Iterable[Any], plan: "Plan") -> None:
+        if len(self) >= MOST_PLANS:
+            for old in list(self)[: MOST_PLANS // 8]:
+                self.pop(old, None)
+        self[tuple(key)] = plan
+
+    @classmethod
+    def forget_all(cls) -> None:
+        for plans in list(cls._all.values()):
+            plans.clear()
 
 
 class Plan:

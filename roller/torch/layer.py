@@ -162,9 +162,9 @@ class MXLinear(torch.nn.Module):
             bias = None if self.bias is None else self.bias.detach()
             result: torch.Tensor = linear_operator(x.detach(), self.weight, self.weight_scale, bias, self._form)
             return result
-        buffers: Any = self._buffers  # a Module's attributes are slow to find
-        bias = (buffers if "bias" in buffers else self._parameters)["bias"]  # assigning a Parameter moves it
-        return eager_linear(x, buffers["weight"], buffers["weight_scale"], bias, self._form)
+        # A Module's attributes are slow to find. Assigning a Parameter moves one out of the buffers.
+        own: Any = self._buffers | self._parameters if self._parameters else self._buffers
+        return eager_linear(x, own["weight"], own["weight_scale"], own["bias"], self._form)
 
     def extra_repr(self) -> str:
         _, dtype, layout = described(self._weight_form)

@@ -11,10 +11,10 @@ import torch
 from roller.matmul import ARGUMENT_NAMES, program_for
 from roller.ops.errors import RollerError
 from roller.ops.types import data_type
-from roller.runtime.plan import Plan, remember, sign
+from roller.runtime.plan import Plans, sign
 from roller.torch.operators import Stored, described, register
 
-_plans: dict[tuple[Any, ...], Plan] = {}  # shared by layers of one format
+_plans = Plans()  # shared by layers of one format
 
 
 @functools.lru_cache(4096)
@@ -55,7 +55,7 @@ def eager_linear(
         if words is None or (plan := program.plan(arguments, list(arguments))) is None:
             program(**arguments, D=(result := x.new_empty(len(rows), shape[-1])))
             return result.view(shape)
-        remember(_plans, tuple(key), plan := plan.returning(x, shape, data_type(x.dtype)))
+        _plans.remember(key, plan := plan.returning(x, shape, data_type(x.dtype)))
     return plan((), words)  # type: ignore[no-any-return]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 from urllib.parse import quote, unquote
 
+import numpy as np
 import torch
 
 from roller.data import Packed
@@ -14,10 +15,10 @@ from roller.matmul import ARGUMENT_NAMES, program_for
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
 from roller.ops.types import DataType
-from roller.runtime.plan import Plan, remember, sign
+from roller.runtime.plan import Plans, sign
 from roller.torch.operators import Stored, described, description_of, register, torch_type
 
-_plans: dict[tuple[Any, ...], Plan] = {}
+_plans = Plans()
 
 
 def _arguments(given: Sequence[Any], forms: str, options: str) -> tuple[list[Any], dict[str, Any]]:
@@ -59,7 +60,7 @@ def _multiply(
         if words is None or (plan := program.plan(arguments, ARGUMENT_NAMES)) is None:
             program(**arguments | {"D": (result := a.new_empty(shape, dtype=out_dtype))})
             return result
-        remember(_plans, tuple(key), plan)
+        _plans.remember(key, plan)
     return cast(torch.Tensor, plan((), words))
 
 
@@ -72,7 +73,7 @@ _operator = register("matmul", _multiply, _fake_multiply)
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _constant_text(options: tuple[tuple[str, Any], ...]) -> str:
-    return quote(json.dumps(dict(options), default=str))
+    return quote(json.dumps(dict(options), default=lambda x: x.item() if isinstance(x, np.generic) else str(x)))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -1,4 +1,5 @@
 import json
+import os
 
 import ml_dtypes
 import numpy as np
@@ -9,8 +10,9 @@ from typer.testing import CliRunner
 import roller
 from roller import Packed, RollerError, layouts, preSwizzle
 from roller.cli.layout import layout
-from roller.data import files
-from roller.ops.types import TYPES
+from roller.data import files, safetensors
+from roller.data.safetensors import Entry
+from roller.ops.types import TYPES, UINT8
 from roller.testing.layouts import random_layout
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -214,3 +216,45 @@ def test_the_command_refuses_before_writing(quark, tmp_path, options, words):
     with pytest.raises(RollerError, match=words):
         run(quark[0], tmp_path / "out", *options)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_command_leaves_other_tensors_as_other_readers_saw_them(tmp_path):
+    path, header = tmp_path / "x", lambda: json.JSONDecoder().raw_decode(path.read_bytes()[8:].decode("latin-1"))[0]
+    entries = {
+        "q.weight": Entry(TYPES["fp8"], (32, 64)),
+        "e_blocks": Entry(UINT8, (2, 32, 4, 16)),
+        "e_scales": Entry(TYPES["e8m0"], (2, 32, 4)),
+        "z": Entry(TYPES["fp8_fnuz"], (4, 4)),
+    }
+    safetensors.write(path, entries, {}, lambda name: random_bytes(entries[name].nbytes))
+    before, loaded = header(), roller.load(path)
+    assert "1 of 4" in run(path, path, "--to", "q.weight=aiter_weight")
+    assert all(header()[name] == before[name] for name in entries)
+    assert all(np.array_equal(packed.codes(), loaded[name].codes()) for name, packed in roller.load(path).items())
+
+
+def test_blocks_are_fp4_even_if_their_scales_are_in_another_shard(tmp_path):
+    blocks = roller.load(foreign(tmp_path / "x", {"e_blocks": random_bytes(2, 32, 4, 16)}))["e_blocks"]
+    assert (blocks.shape, blocks.dtype) == ((2, 32, 128), TYPES["fp4"])
+
+
+@pytest.mark.parametrize("weight", [random_bytes(32, 64), random_bytes(32, 64).view(ml_dtypes.float8_e4m3fn)])
+def test_a_layout_of_scales_never_picks_weights(tmp_path, weight):
+    roller.save(tmp_path / "x", {"q.weight": weight, "q.weight_scale_inv": np.ones((2, 2), np.float32)})
+    with pytest.raises(RollerError, match="picks no matrix"):
+        run(tmp_path / "x", tmp_path / "out", "--to", "aiter_e8m0")
+
+
+@pytest.mark.parametrize("changed", [np.ones((2, 3), np.int32), np.ones((3, 2), np.float32)])
+def test_a_description_that_another_tool_has_outdated_is_refused(tmp_path, changed):
+    roller.save(tmp_path / "x", {"w": np.ones((2, 3), np.float32)})
+    with pytest.importorskip("safetensors").safe_open(tmp_path / "x", "np") as file:
+        metadata = file.metadata()
+    with pytest.raises(RollerError, match="another tool has changed it"):
+        roller.load(foreign(tmp_path / "y", {"w": changed}, **metadata))
+
+
+def test_only_a_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(RollerError, match="not a file"):
+        roller.save(tmp_path / "pipe", {})

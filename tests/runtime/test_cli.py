@@ -87,6 +87,13 @@ def test_refusals_are_one_message_and_still_json(roller, words, complaint):
     assert complaint in json.loads(out)["message"]
 
 
+def test_compile_overwrites_only_its_own_manifest(roller, tmp_path):
+    assert [roller("compile", *SMALL, "-o", tmp_path)[0] for _ in range(2)] == [0, 0]
+    (tmp_path / "manifest.json").write_text(theirs := '{"name": "an app"}')
+    assert roller("compile", *SMALL, "-o", tmp_path)[0] == 2
+    assert (tmp_path / "manifest.json").read_text() == theirs
+
+
 def test_the_manifest_is_enough_to_launch_from(roller, tmp_path):
     (tmp_path / "command.json").write_text(gemm("fp16").to_json())
     assert roller("compile", "--command", tmp_path / "command.json", *SMALL, "-o", tmp_path)[0] == 0

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import shutil
 import tracemalloc
 from types import SimpleNamespace
@@ -154,7 +155,22 @@ def callers_scratch(folder):
         program(**inputs, sums=scratch["sums"][:256])
 
 
-@pytest.mark.parametrize("scenario", ["host_arrays", "device_arrays", "callers_scratch"])
+def tuning(folder):
+    os.environ["ROLLER_CACHE_DIR"] = str(folder)
+    driver, cmd = start(folder, "gfx950"), gemm("fp16")
+    inputs = make_inputs(cmd, SIZES)
+    arguments = inputs | {name: OnGpu.upload(driver, inputs[name]) for name in "AC"}
+    arguments["B"] = OnGpu.upload(driver, np.asfortranarray(inputs["B"]))
+    program = roller.compile(cmd)
+    program(**arguments)
+    before = driver.launches[-1].image
+    roller.compile(cmd, sizes=SIZES, mac_m=128).code_object  # noqa: B018 (the stand-in notes its listing)
+    roller.tune(cmd, sizes=SIZES, space={"mac_m": [128]}, measure=lambda p, _: -len(p.given_parameters.given))
+    program(**arguments)
+    assert driver.launches[-1].image != before
+
+
+@pytest.mark.parametrize("scenario", ["host_arrays", "device_arrays", "callers_scratch", "tuning"])
 def test_through_hip(scenario, tmp_path):
     pytest.importorskip("rocm.bindings")
     stand_in.run_alone("tests.runtime.test_hip_stand_in", scenario, tmp_path)

@@ -161,7 +161,9 @@ def test_attributes_may_be_set(linear, x):
 def test_a_layer_on_the_meta_device_takes_a_state_dict(layer, x):
     empty = MXLinear.from_linear(torch.nn.Linear(128, 32, device="meta"))
     assert empty.weight.is_meta and empty.weight.shape == layer.weight.shape
+    assert empty.shard(1, 2, dim=1).weight.shape == layer.shard(1, 2, dim=1).weight.shape
     empty.load_state_dict(layer.state_dict(), assign=True)
+    empty.weight = torch.nn.Parameter(empty.weight, requires_grad=False)
     assert torch.equal(empty(x), layer(x))
 
 
