@@ -43,14 +43,15 @@ class Emitter:
     def kernel(self, symbol: str, parts: Sequence[Part]) -> str:
         machine, code, indices = self.machine, self.code, self.indices
         workgroup, wave, lane = machine.ids()
-        indices.restore({"lane": lane, "wave": wave})
+        indices.restore(ids := {"lane": lane, "wave": wave})
         machine.warm_up()
         if any(part.kernel.job.guard != 1 for part in parts):
             machine.follow_predecessor()
         done = code.fresh("done")
         for part in parts:
+            indices.restore(ids)
             own = code.op("sub", workgroup, indices.value(part.first, I32))
-            indices.restore({"lane": lane, "wave": wave, "workgroup": own})
+            indices.assign("workgroup", own)
             runs = TRUE if part.kernel.job.guard == 1 else indices.holds([(0, part.kernel.job.guard)])
             if part.last is not None:
                 runs = code.both(runs, code.compare("ult", own, indices.value(part.last - part.first, I32)))

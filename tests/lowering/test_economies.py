@@ -54,3 +54,8 @@ def test_waves_ask_for_no_more_registers_than_the_workgroup_has(monkeypatch, war
 
 def test_a_quantised_output_keeps_no_row_addresses_across_the_k_loop():
     assert_no_spills(roller.compile(swiglu_mlp(), "sm_90a", sizes={"M": 2048, "N": 14336, "K": 4096}))
+
+
+def test_jobs_that_share_a_launch_keep_their_indices_apart(monkeypatch):
+    monkeypatch.setattr(compiler, "ECONOMIES", ECONOMIES[-1:])
+    check(interpreted(gemm("mxfp4", orders="NT"), rewrite_operands=True), sizes=(70, 72, 96))
