@@ -108,7 +108,8 @@ class Warp:
             ready = [at for at in lanes_at if len(lanes_at) == 1 or code[at].parts[0] not in _of_whole_warps]
             if not ready:
                 raise PtxError(f"only some lanes reach {code[min(lanes_at)].text}")
-            lanes = self.active = lanes_at.pop(at := min(ready))
+            at = min(ready, key=lambda at: ("try_wait" in code[at].parts, at))  # it may wait for the other lanes
+            lanes = self.active = lanes_at.pop(at)
             guard, parts, operands, text = code[at]
             if guard:
                 self.active = lanes & (self.bits[guard.lstrip("!")].astype(bool) ^ (guard[0] == "!"))
