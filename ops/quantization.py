@@ -72,6 +72,12 @@ def scale_shape(shape: tuple[int, ...], axis: int, block: int) -> tuple[int, ...
     return (*shape[:axis], ceil_div(shape[axis], block), *shape[axis + 1 :])
 
 
+def check_block(block: object, values: str = "values") -> None:
+    """Refuses a caller's `block=` that is neither None nor a length."""
+    if block is not None and not (isinstance(block, int | np.integer) and block > 0):
+        raise RollerError(f"block is how many {values} share a scale, such as 32, not {block!r:.100}")
+
+
 def block_length(size: int, scales: int, first_choice: int) -> int | None:
     """How many of `size` values share each of `scales`. Two or more scales leave only one power of two from 8 up."""
     return next((x for x in (first_choice, *(1 << n for n in range(3, 31))) if ceil_div(size, x) == scales), None)

@@ -16,7 +16,7 @@ from roller.lowering.parameters import Parameters
 from roller.ops import BlockQuantize, BlockScale, Command, Scalar, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
-from roller.ops.quantization import block_length
+from roller.ops.quantization import block_length, check_block
 from roller.ops.tags import Tag
 from roller.ops.types import E8M0, FP32, DataType, as_scale_type, data_type
 from roller.program import Program
@@ -149,8 +149,7 @@ def program_for(
 ) -> Program:
     """The program behind a call of `matmul`. `values` follow ARGUMENT_NAMES, with None for those not in use."""
     a, b, scale_a, scale_b, c, out, alpha, beta = values
-    if block is not None and not (isinstance(block, numbers.Integral) and block > 0):
-        raise RollerError(f"block is how many values along K share a scale, such as 32, not {block!r:.100}")
+    check_block(block, "values along K")
     (form_a, scales_a), (form_b, scales_b) = (
         _operand_forms("a", a, scale_a, block),
         _operand_forms("b", b, scale_b, block),

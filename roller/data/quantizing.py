@@ -18,7 +18,16 @@ from roller.data.tracing import untraced
 from roller.ops.errors import RollerError
 from roller.ops.expr import ceil_div, round_up
 from roller.ops.layouts import plain
-from roller.ops.quantization import BLOCKS, block_length, block_shape, check_format, quantize_codes, scale_shape, spread
+from roller.ops.quantization import (
+    BLOCKS,
+    block_length,
+    block_shape,
+    check_block,
+    check_format,
+    quantize_codes,
+    scale_shape,
+    spread,
+)
 from roller.ops.types import UINT8, DataType, as_scale_type, data_type, storage_type
 
 Quantized = tuple[Packed, Packed]
@@ -173,8 +182,7 @@ def dequantize(
 
 def _blocks(shape: tuple[int, ...], scales: tuple[int, ...], axis: int | None, block: int | None) -> tuple[int, int]:
     """The rows and columns that share a scale: those of `quantize` if they fit, or else any that `matmul` takes."""
-    if block is not None and not (isinstance(block, int | np.integer) and block > 0):
-        raise RollerError(f"block is how many values share a scale, such as 32, not {block!r:.100}")
+    check_block(block)
     axes = (-1, -2)[: len(shape)] if axis is None else (_block_axis(axis, shape),)
     usual = list(itertools.product(axes, BLOCKS[::-1] if block is None else (block,)))
     for along, length in usual:

@@ -63,6 +63,5 @@ def _fake_linear(x: torch.Tensor, *rest: Any) -> torch.Tensor:
     return x.new_empty(_output_shape(x, rest[-1]))
 
 
-linear_operator = register(
-    "linear", eager_linear, _fake_linear
-)  # the dispatcher's time goes by the number of arguments
+# An op of its own, because the dispatcher's time goes by the number of arguments.
+linear_operator = register("linear", eager_linear, _fake_linear)
