@@ -17,7 +17,7 @@ from .layout import Layout
 from .layouts import declared
 from .rules import FLOAT_ONLY, Value, arithmetic_type, value_of
 from .shapes import Shape
-from .tags import Ref, Tag
+from .tags import Ref, Tag, is_number
 from .types import BOOL, FP32, UINT32, DataType
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Command:
             raise RollerError(f"{op.kind}: {error}") from None
         if isinstance(op, ops.BlockQuantize):
             self._append(ops.ScalesOf(tag))
-        return Tag(self, int(tag))
+        return Tag(self, tag)
 
     def _bind(self, op: ops.Operation) -> ops.Operation:
         """`op` with a Ref for each operand; numbers become Literals."""
@@ -73,7 +73,7 @@ class Command:
         held = op.op if isinstance(op, ops.T_Execute) else op
         for field in set(held.operand_fields) - set(written) - {"rows", "groups"}:
             raise RollerError(f"{field} must be a tag or a number, not None")
-        refs = {field: self._ref(field, x) for field, x in written.items() if not _is_number(x)}
+        refs = {field: self._ref(field, x) for field, x in written.items() if not is_number(x)}
         peers = [self.dtype(ref) for field, ref in refs.items() if field != "condition"]
         for field, number in written.items():
             if field not in refs:
@@ -98,7 +98,7 @@ class Command:
         return Ref(self.tag(operand).index)
 
     def _append(self, op: ops.Operation) -> Ref:
-        tag = len(self.operations)
+        tag = Ref(len(self.operations))
         extra = isinstance(op, ops.BlockQuantize)  # room for its scales
         depth = 1 + max((self._depths[operand] for operand in op.operands), default=0)
         if tag + extra >= MAX_OPERATIONS or depth + extra > MAX_DEPTH:
@@ -108,7 +108,7 @@ class Command:
         self.operations.append(op)
         self.values.append(value)
         self._depths.append(depth)
-        return Ref(tag)
+        return tag
 
     def _register(self, tag: int, op: ops.Operation) -> None:
         if isinstance(op, ops.Argument):
@@ -193,7 +193,7 @@ class Command:
         index = operator.index(which)
         if not 0 <= index < len(self.operations):
             raise RollerError(f"there is no tag %{index} yet; an operation may use only those before it")
-        return Tag(self, int(index))
+        return Tag(self, index)
 
     def argument[Kind: ops.Argument](self, name: str, kind: type[Kind]) -> Kind:
         """The Tensor, Scalar or Scratch operation of this name."""
@@ -206,7 +206,7 @@ class Command:
         """The tag beneath any loads and SubTileTransposes."""
         while isinstance(op := self.operations[tag], ops.Load | ops.SubTileTranspose):
             tag = op.source
-        return int(operator.index(tag))
+        return Ref(operator.index(tag))
 
     def name(self, tag: SupportsIndex) -> str:
         """The name of the Tensor or Scalar that a tag stands for, or "" if it is computed."""
@@ -238,7 +238,7 @@ class Command:
         needed = set(self.stores.values())
         for tag in reversed(range(len(self.operations))):
             if tag in needed:
-                needed.update(map(int, self.operations[tag].operands))
+                needed.update(self.operations[tag].operands)
         return sorted(needed)
 
     @property
@@ -253,10 +253,10 @@ class Command:
 
         graph: nx.DiGraph[int] = nx.DiGraph()
         for tag, op in enumerate(self.operations):
-            graph.add_node(tag, op=op, dtype=self.values[tag].dtype)
+            graph.add_node(Ref(tag), op=op, dtype=self.values[tag].dtype)
             for operand in op.operands:
                 roles = tuple(field for field, other in op.named_operands.items() if other == operand)
-                graph.add_edge(int(operand), tag, roles=roles)
+                graph.add_edge(operand, Ref(tag), roles=roles)
         return graph
 
     def fingerprint(self) -> str:
@@ -267,7 +267,7 @@ class Command:
 
     def infer(self, shapes: Mapping[str, Shape]) -> dict[int, Shape]:
         """Every tag's shape, as (), (rows, cols) or (batch, rows, cols), from the shapes of the Tensors given."""
-        return shape_rules.infer(self, shapes)
+        return {Ref(tag): shape for tag, shape in shape_rules.infer(self, shapes).items()}
 
     def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """The outputs' shapes as a caller sees them: work on vectors alone gives a vector."""
@@ -310,10 +310,6 @@ class Command:
         from .serialization import from_json
 
         return from_json(text)
-
-
-def _is_number(operand: object) -> bool:
-    return isinstance(operand, numbers.Real) and not isinstance(operand, Ref)
 
 
 def _literal_type(op: object, field: str, number: object, peers: list[DataType]) -> DataType:

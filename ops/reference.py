@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import elementwise as xops
+from . import indices, quantization, random_numbers
 from . import operations as ops
-from . import quantization, random_numbers
 from .command import Command
 from .errors import RollerError, unknown
 from .shapes import Shape, normalise, output_shapes, zero_factor, zero_tags
@@ -171,24 +171,19 @@ class Reference:
         """The result of an operation that only picks elements."""
         if isinstance(op, ops.Slice):
             return source[..., slice(*op.rows), slice(*op.cols)]
-        return source[self._rows(op.index, len(source))] if isinstance(op, ops.Gather) else source
+        return source[self._indices(op, op.index, len(source))] if isinstance(op, ops.Gather) else source
 
     def stored(self, op: ops.Store, value: Array, before: Array) -> Array:
         if op.rows is None:
             return value
-        rows = self._rows(op.rows, len(before))
-        if len(np.unique(rows)) != len(rows):
-            raise RollerError(
-                f"{self.cmd.describe(op.rows)} names a row twice, so two rows would be stored in one place"
-            )
         after = before.copy()
-        after[rows] = value
+        after[self._indices(op, op.rows, len(before))] = value
         return after
 
     def product(self, op: ops.T_Mul, a: Array, b: Array) -> Array:
         if op.groups is None:
             return np.asarray(a @ b)
-        offsets = self._offsets(op.groups, len(a))
+        offsets = self._indices(op, op.groups, len(a))
         result = np.zeros((len(a), b.shape[-1]))
         for weights, start, stop in zip(b, offsets[:-1], offsets[1:], strict=True):
             result[start:stop] = a[start:stop] @ weights
@@ -199,7 +194,7 @@ class Reference:
         groups = self.cmd.values[tag].groups
         if groups is None or operand.ndim < 3:
             return operand
-        counts = np.diff(self._offsets(groups, self.shapes[tag][0]))
+        counts = np.diff(self.values[groups].astype(np.int64).ravel())  # which their product has checked
         return np.repeat(np.broadcast_to(operand[:, 0], (len(counts), operand.shape[-1])), counts, axis=0)
 
     def execute(self, tag: int, op: xops.XOp, operands: list[Array]) -> Array:
@@ -222,18 +217,8 @@ class Reference:
         position = np.indices((1, 1, 1, *self.shapes[tag])[-3:], dtype=np.uint32, sparse=True)
         return UINT32.decode(random_numbers.per_element(seed, op.draw or 0, *position)).reshape(self.shapes[tag])
 
-    def _rows(self, index: int, count: int) -> NDArray[np.int64]:
-        rows = self.values[index].astype(np.int64).ravel()
-        outside = rows[(rows < 0) | (rows >= count)]
-        if outside.size:
-            raise RollerError(f"{self.cmd.describe(index)} holds {outside[0]}, but rows run from 0 to {count - 1}")
-        return rows
-
-    def _offsets(self, groups: int, rows: int) -> NDArray[np.int64]:
-        offsets = self.values[groups].astype(np.int64).ravel()
-        if offsets[0] != 0 or offsets[-1] != rows or (np.diff(offsets) < 0).any():
-            raise RollerError(f"{self.cmd.describe(groups)} must rise from 0 to the {rows} rows, but holds {offsets}")
-        return offsets
+    def _indices(self, op: ops.Operation, tag: int, rows: int) -> NDArray[np.int64]:
+        return indices.checked(op, self.cmd.name(tag) or self.cmd.describe(tag), self.values[tag], rows)
 
 
 def evaluate(cmd: Command, inputs: Mapping[str, Any]) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import TYPE_CHECKING, Any
 
 from .errors import RollerError
@@ -12,9 +13,13 @@ if TYPE_CHECKING:
 
 
 class Ref(int):
-    """A tag as the operations inside a Command hold it: an int that is told apart from a number by its class."""
+    """A tag as a Command holds and lists it: an int that is told apart from a number by its class."""
 
     __slots__ = ()
+
+
+def is_number(operand: object) -> bool:
+    return isinstance(operand, numbers.Real) and not isinstance(operand, Ref)
 
 
 class Tag:
@@ -25,7 +30,7 @@ class Tag:
 
     def __init__(self, command: Command, index: int) -> None:
         self.command = command
-        self.index = index
+        self.index = int(index)
 
     def __index__(self) -> int:
         return self.index
@@ -139,7 +144,7 @@ class Tag:
 
 
 class _Comparison(Tag):
-    """`a == b` or `a != b`. As an operand it compares their values; Python's `if`, `in` and dicts compare the tags."""
+    """`a == b` or `a != b`. As an operand it compares their values; Python's `if`, `in` and dicts compare two tags."""
 
     def __init__(self, name: str, first: Tag, second: Any) -> None:
         self.command, self._name, self._first, self._second = first.command, name, first, second
@@ -157,10 +162,14 @@ class _Comparison(Tag):
 
     def __bool__(self) -> bool:
         first, second = self._first, self._second
+        if is_number(second):
+            raise RollerError(
+                f"{self} has no value until the kernel runs: use where(c, a, b), & and |, or .index for a tag's number"
+            )
         if isinstance(second, Tag):
             is_same = second.command is first.command and second.index == first.index
         else:
-            is_same = isinstance(second, int) and second == first.index
+            is_same = isinstance(second, Ref) and second == first.index
         return is_same == (self._name == "equal")
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from roller.data import Packed
 from roller.data.arrays import host_array
 from roller.lowering.variant import Call, Shape, Storage
-from roller.ops import Command, Scratch, Tensor
+from roller.ops import Command, Scratch, Tensor, indices
 from roller.ops import operations as ops
 from roller.ops.errors import RollerError, unknown
 from roller.ops.shapes import output_shapes
@@ -153,17 +153,8 @@ class Binding:
     def _check_indices(self) -> None:
         """Of those on the host: reading the others would mean waiting for the GPU."""
         for name, tag, op in self.interface.indices:
-            if name not in self.operands or self.operands[name].place:
-                continue
-            rows, values = self.shapes[tag][0], np.asarray(self.arguments[name]).astype(np.int64).ravel()
-            if isinstance(op, ops.T_Mul):
-                if values[0] != 0 or values[-1] != rows or (np.diff(values) < 0).any():
-                    raise RollerError(f"the offsets in {name} must rise from 0 to the {rows} rows, but are {values}")
-            elif (outside := values[(values < 0) | (values >= rows)]).size:
-                raise RollerError(f"{name} holds the index {outside[0]}, but rows run from 0 to {rows - 1}")
-            elif isinstance(op, ops.Store) and (found := np.unique_counts(values)).counts.max(initial=0) > 1:
-                repeated = found.values[found.counts.argmax()]
-                raise RollerError(f"{name} holds the index {repeated} more than once, and a scatter would lose rows")
+            if name in self.operands and not self.operands[name].place:
+                indices.checked(op, name, self.arguments[name], self.shapes[tag][0])
 
     def _home(self) -> tuple[Place | None, Any]:
         """The GPU of the device arrays, and an array of the library that outputs belong to."""

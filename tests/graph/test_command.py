@@ -67,8 +67,21 @@ def test_numbers_become_literals_of_the_type_beside_them():
 def test_tags_work_as_keys_and_indices():
     cmd = Command()
     x = cmd.add(Tensor("x", "fp32"))
-    assert {x: 1}[cmd.tag("x")] == {0: 1}[x] == 1
+    assert {x: 1}[cmd.tag("x")] == {0: 1}[x.index] == [1][x] == 1
     assert x != Command().add(Tensor("x", "fp32"))
+    store = cmd.add(T_Store_Tiled(y := -x, d := cmd.add(Tensor("d"))))
+    assert (cmd.inputs["x"], cmd.outputs["d"], cmd.stores["d"], cmd.source(x)) == (x, d, store, x)
+    assert y in cmd.live() and cmd.infer({"x": (2, 3)})[y] == (2, 3) and cmd.operations[y].operands == (x,)
+    assert list(cmd.graph.pred[y]) == [x] and cmd.graph.has_edge(y, store) and cmd.graph.nodes[x]["op"].name == "x"
+
+
+@pytest.mark.parametrize("number", [0, 1, 0.0, np.float32(2), True])
+def test_python_cannot_branch_on_a_tag_and_a_number(number):
+    cmd = Command()
+    x, y = cmd.add(Tensor("x")), cmd.add(Tensor("y"))
+    for branch in (lambda: x == number or y == number, lambda: 2 if number != y else 3, lambda: x in (number, 7)):
+        with pytest.raises(RollerError, match="no value until the kernel runs"):
+            branch()
 
 
 def test_declared_layouts_include_the_transposition():

@@ -47,7 +47,7 @@ def test_experts():
         group = np.searchsorted(inputs["offsets"], row, "right") - 1
         expected[slot] = x["X"][token] @ (x["W"] * x["scaleW"])[group] + x["bias"][group, 0]
     np.testing.assert_allclose(experts().evaluate(**inputs), expected, rtol=1e-12)
-    for name, value, message in [("offsets", 3, "must rise"), ("tokens", 4, "holds 4"), ("slots", 0, "twice")]:
+    for name, value, message in [("offsets", 3, "must rise"), ("tokens", 4, "index 4"), ("slots", 0, "than once")]:
         with pytest.raises(RollerError, match=message):
             experts().evaluate(**inputs | {name: np.full_like(inputs[name], value)})
 
