@@ -228,7 +228,7 @@ def matmul(
 def _launch(values: tuple[Any, ...], settings: tuple[Any, ...], parameters: dict[str, Any], stream: Any) -> Any:
     key = [*settings, type(values[2]), type(values[3])]
     if parameters:
-        key += parameters.items()
+        key += (*parameters.items(), *map(type, parameters.values()))  # True equals 1, but is checked apart
     words = sign(values, key)
     try:
         plan = None if words is None else _plans.get(tuple(key))

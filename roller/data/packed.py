@@ -4,7 +4,6 @@ import copy
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,6 @@ def stored_size(shape: tuple[int, ...], dtype: DataType, layout: Layout) -> int:
     return byte_count(math.prod(shape[:-2]) * resolved.size(*matrix), dtype)
 
 
-@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Packed:
     """A tensor as it is stored. `Packed(data, shape, dtype, layout)` wraps bytes that were laid out elsewhere.
 
@@ -61,6 +59,10 @@ class Packed:
         packed = object.__new__(Packed)
         vars(packed).update(data=data, shape=shape, dtype=dtype, layout=layout)
         return packed
+
+    # Not a frozen dataclass, which torch.compile would try to rebuild from its fields.
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a Packed never changes: make another for a new {name}")
 
     @property
     def resolved(self) -> Layout:
@@ -133,6 +135,7 @@ class Packed:
         """The logical values as a NumPy array of `dtype`."""
         return self.values().astype(dtype, copy=False) if self.dtype.is_float else np.asarray(self).astype(dtype)
 
+    @untraced
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a Packed's logical values are always a copy; its bytes are .data")

@@ -233,12 +233,12 @@ def _scratch(name: str, value: Any) -> Operand:
     library, memory = library_of(value), None
     if place := place_of(value):
         view, address = library.locate(value)
-        usable = view.type_name == "uint8" and view.strides == dense_strides(view.shape) and address % 256 == 0
+        usable = view.type_name == "uint8" and view.strides == dense_strides(view.shape) and address % 16 == 0
         size = math.prod(view.shape)
     else:
         memory = host_array(value, name)[0]
         usable = memory.dtype == np.uint8 and memory.flags.c_contiguous and memory.flags.writeable
         memory, address, size = memory.reshape(-1), memory.ctypes.data, memory.size
     if not usable:
-        raise RollerError(f"{name} must be a contiguous, writable uint8 array, aligned to 256 bytes if it is on a GPU")
+        raise RollerError(f"{name} must be a contiguous, writable uint8 array, aligned to 16 bytes if it is on a GPU")
     return Operand((size,), Storage(), Footprint.run(size), address, place, memory)

@@ -153,6 +153,18 @@ def callers_scratch(folder):
     assert scratch_of(roller.gpus()[0]).held_bytes == 0
     with pytest.raises(roller.RollerError, match=f"needs {sizes['sums']}"):
         program(**inputs, sums=scratch["sums"][:256])
+    roomy = OnGpu.upload(driver, np.zeros(sizes["sums"] + 16, np.uint8))
+    assert_close(program(**inputs, sums=roomy[16:]).host, cmd, inputs)
+    with pytest.raises(roller.RollerError, match="aligned to 16"):
+        program(**inputs, sums=roomy[8:])
+
+
+def parameters_of_a_planned_call(folder):
+    driver = start(folder, "gfx950")
+    a = OnGpu.upload(driver, np.ones((16, 16), np.float16))
+    assert (roller.matmul(a, a, split_k=1).host == 16).all()
+    with pytest.raises(roller.RollerError, match="split_k must be a whole number"):
+        roller.matmul(a, a, split_k=True)
 
 
 def tuning(folder):
@@ -170,7 +182,9 @@ def tuning(folder):
     assert driver.launches[-1].image != before
 
 
-@pytest.mark.parametrize("scenario", ["host_arrays", "device_arrays", "callers_scratch", "tuning"])
+@pytest.mark.parametrize(
+    "scenario", ["host_arrays", "device_arrays", "callers_scratch", "parameters_of_a_planned_call", "tuning"]
+)
 def test_through_hip(scenario, tmp_path):
     pytest.importorskip("rocm.bindings")
     stand_in.run_alone("tests.runtime.test_hip_stand_in", scenario, tmp_path)

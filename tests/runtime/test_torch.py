@@ -206,6 +206,7 @@ def test_what_cannot_be_traced_breaks_the_graph(x):
         elements, scales = roller.quantize(x * 2, "fp4")
         out = roller.matmul(x, ones, alpha=torch.tensor(2.0), out=torch.empty(3, 4))
         values = roller.dequantize(roller.preSwizzle(elements, "hipblaslt(fp4)")[:2], scales[:2])
+        out += torch.from_numpy(np.asarray(elements).astype(np.float32))[:, :4]
         return out + program(A=x, B=ones) + program.bind(B=ones)(A=x), values, without_tensors(elements, scales)
 
     for got, expected in zip(torch.compile(model, backend="aot_eager")(x[0]), model(x[0]), strict=True):
