@@ -1,5 +1,7 @@
 """Block quantisation, defined in float64. The host's fast path and the kernels must give these bits."""
 
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -81,6 +83,25 @@ def check_block(block: object, values: str = "values") -> None:
 def block_length(size: int, scales: int, first_choice: int) -> int | None:
     """How many of `size` values share each of `scales`. Two or more scales leave only one power of two from 8 up."""
     return next((x for x in (first_choice, *(1 << n for n in range(3, 31))) if ceil_div(size, x) == scales), None)
+
+
+def _oddness(shape: Sequence[int], scales: Sequence[int]) -> int:
+    """Of the blocks that these scales would have: 0 along one axis, 1 square, 2 any other, 3 if none fit."""
+    lengths = [block_length(size, count, 1) or 0 for size, count in zip(shape, scales, strict=True)]
+    (short, short_count), (long, long_count) = sorted(zip(lengths, scales, strict=True))
+    if short == 1 and (long <= 128 or long_count == 1):
+        return 0
+    return 3 if not short else 1 if short in (1, long) or short_count == 1 else 2
+
+
+def refuse_transposed(name: str, shape: Sequence[int], scales: Sequence[int]) -> None:
+    """Scales the wrong way round often fit blocks of some odd shape, and would give a wrong result."""
+    shape, scales = shape[-2:], scales[-2:]
+    if not any(map(operator.eq, shape, scales)) and _oddness(shape, scales[::-1]) < _oddness(shape, scales) < 3:
+        raise RollerError(
+            f"{name} is {scales[0]} x {scales[1]} for {shape[0]} x {shape[1]} values, which looks transposed: "
+            "transpose it or, if it is meant, pass block= or repeat it for each row or column"
+        )
 
 
 def block_shape(axis: int, block: int) -> tuple[int, int]:

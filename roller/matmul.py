@@ -16,7 +16,7 @@ from roller.lowering.parameters import Parameters
 from roller.ops import BlockQuantize, BlockScale, Command, Scalar, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
-from roller.ops.quantization import block_length, check_block
+from roller.ops.quantization import block_length, check_block, refuse_transposed
 from roller.ops.tags import Tag
 from roller.ops.types import E8M0, FP32, DataType, as_scale_type, data_type
 from roller.program import Program
@@ -101,6 +101,8 @@ def _operand_forms(side: str, data: Any, scales: Any, block: int | None) -> tupl
     (outer, k), (outer_scales, k_scales) = ((x[-2:] if side == "a" else x[:-3:-1]) for x in (shape, scale_shape))
     if k_scales == 1 and outer_scales in (1, outer) and dtype.bits > 8 and not block:
         return form, scale_form  # a factor of the whole sum, with no block
+    if not block:
+        refuse_transposed(name, shape, scale_shape)
     along_k = block or _block_along(name, k, k_scales, 32)
     across = _block_along(name, outer, outer_scales, 1)
     return form, scale_form._replace(dtype=dtype, block=(across, along_k) if side == "a" else (along_k, across))

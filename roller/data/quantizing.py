@@ -25,6 +25,7 @@ from roller.ops.quantization import (
     check_block,
     check_format,
     quantize_codes,
+    refuse_transposed,
     scale_shape,
     spread,
 )
@@ -188,7 +189,10 @@ def _blocks(shape: tuple[int, ...], scales: tuple[int, ...], axis: int | None, b
     for along, length in usual:
         if scale_shape(shape, along, length) == scales:
             return block_shape(along, length)
-    for along in axes if len(shape) == len(scales) > 1 and shape[:-2] == scales[:-2] else ():
+    are_matrices = len(shape) == len(scales) > 1 and shape[:-2] == scales[:-2]
+    if are_matrices and not block:
+        refuse_transposed("scales", shape, scales)
+    for along in axes if are_matrices else ():
         rows, cols = lengths = [block_length(shape[x], scales[x], (x == along and block) or 1) for x in (-2, -1)]
         if rows and cols and (lengths[along] == block if block else lengths[along] != 1):
             return rows, cols

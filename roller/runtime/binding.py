@@ -192,7 +192,7 @@ class Binding:
             if near and np.shares_memory(ours.array_at(address), theirs.array_at(other_address)):
                 raise RollerError(
                     f"{output} is written, but overlaps {other} in memory: give it its own. Only an input that is used "
-                    "element by element, such as C in A·B + C, may be the very same array"
+                    "element by element, such as C in A·B + C, may be the very same array, if declared alike"
                 )
 
         return check

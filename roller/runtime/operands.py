@@ -224,7 +224,10 @@ def _array(declared: Declaration, value: Any, keep_strides: bool) -> Operand:
     array = host_array(value, name)[0]
     type_name = "float4_e2m1fn_x2" if holds_pairs(value) else array.dtype.name
     if declared.is_output:
-        if not (array is value or is_torch(value)) or not array.flags.writeable:
+        is_view = (
+            not value.is_neg() if is_torch(value) else isinstance(value, np.ndarray) and value.dtype == array.dtype
+        )
+        if not is_view or not array.flags.writeable:
             raise RollerError(f"the output {name} cannot be written to: pass a writable array, or leave it out")
         if Footprint(array.shape, tuple(map(abs, array.strides))).overlaps_itself:
             raise RollerError(f"the output {name} has strides {array.strides}, so its elements overlap: give it room")

@@ -204,3 +204,33 @@ def test_a_command_with_no_product_refuses_a_products_parameters():
     roller.compile(cmd, "gfx950", mac_m=4, split_k=1, batch_invariant=True)
     with pytest.raises(RollerError, match="split_k needs a product"):
         roller.compile(cmd, "gfx950", split_k=4)
+
+
+@pytest.mark.parametrize(
+    ("k", "n", "scales"), [(128, 16, (1, 16)), (8192, 8, (1, 8)), (512, 256, (4, 2)), (1024, 64, (8, 64))]
+)
+def test_scales_the_wrong_way_round_are_refused(k, n, scales):
+    x, w, right = np.ones((2, k), ml_dtypes.float8_e4m3fn), np.ones((k, n), ml_dtypes.float8_e4m3fn), values(*scales)
+    np.testing.assert_allclose(roller.matmul(x, w, None, right)[0], roller.dequantize(w, right).sum(0), atol=1e-2)
+    for call in (
+        lambda: roller.matmul(x, w, None, right.T),
+        lambda: roller.matmul(w.T, x.T, right),
+        lambda: roller.dequantize(w, right.T),
+    ):
+        with pytest.raises(RollerError, match="looks transposed"):
+            call()
+
+
+def test_scales_that_only_look_transposed_are_taken_with_their_block():
+    x, w = np.ones((2, 128), ml_dtypes.float8_e4m3fn), np.ones((128, 16), ml_dtypes.float8_e4m3fn)
+    assert (roller.matmul(x, w, None, np.arange(16, dtype=np.float32)[:, None], block=8) == 8 * 120).all()
+
+
+def test_an_output_is_written_through_or_refused(tmp_path):
+    ones, mapped = np.ones((8, 8), np.float32), np.memmap(tmp_path / "d", np.float32, "w+", shape=(8, 8))
+    roller.matmul(ones, ones, out=mapped)
+    assert (np.fromfile(tmp_path / "d", np.float32) == 8).all()
+    negated = pytest.importorskip("torch").tensor(ones * 1j).conj().imag
+    for copied in (negated, ones.astype(">f4")):
+        with pytest.raises(RollerError, match="cannot be written to"):
+            roller.matmul(ones, ones, out=copied)
