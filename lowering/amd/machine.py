@@ -218,7 +218,7 @@ class AmdMachine(Machine):
     # Arithmetic and synchronisation.
 
     def multiply(self, multiply: Multiply, operands: Operands) -> list[Piece]:
-        return matrix.multiply(self.code, multiply, operands)
+        return matrix.multiply(self.code, self.kernel.job, multiply, operands)
 
     def in_any_lane(self, condition: Value) -> Value:
         kind = f"i{self.target.wave_size}"

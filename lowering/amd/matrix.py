@@ -5,6 +5,8 @@ from roller.lowering.control import Multiply
 from roller.lowering.emit.bits import Piece, pack_vector, pieces_of, word_at, word_count
 from roller.lowering.emit.builder import FLOAT, I1, I32, Builder, Value, integer, vector_of
 from roller.lowering.emit.machine import Operands
+from roller.lowering.job import Job
+from roller.lowering.matching import constant_in_blocks, sides
 
 _LANE_BITS = {"i16": 16, "half": 16, "bfloat": 16, "i32": 32, "float": 32, "i64": 64}
 _MANGLED = {"half": "f16", "bfloat": "bf16", "float": "f32"}
@@ -20,7 +22,7 @@ def _in_lanes(code: Builder, words: Value, lane: str) -> Value:
     return code.bitcast(words, vector_of(word_count(words) * 32 // _LANE_BITS[lane], lane))
 
 
-def multiply(code: Builder, node: Multiply, operands: Operands) -> list[Piece]:
+def multiply(code: Builder, job: Job, node: Multiply, operands: Operands) -> list[Piece]:
     entry, sums = node.instruction, node.result.dtype
     assert isinstance(entry, Intrinsic)
     words = pack_vector(code, operands["result"], sums.bits, FLOAT if sums.bits == 32 else I32)
@@ -31,7 +33,7 @@ def multiply(code: Builder, node: Multiply, operands: Operands) -> list[Piece]:
         given[role] = [_in_lanes(code, packed, entry.lane)]
         given[f"format_{role}"] = [integer(F8F6F4.index(dtype))] if dtype in F8F6F4 else []
         if entry.block:
-            given |= {f"{name}_{role}": [x] for name, x in _scale(code, entry, role, operands).items()}
+            given |= {f"{name}_{role}": [x] for name, x in _scale(code, job, entry, role, operands).items()}
     arguments = [x for word in entry.arguments.split(", ") for x in given.get(word, _constant(word))]
     (total,), (a,), (b,) = given["result"], given["a"], given["b"]
     suffix = "".join(f".{mangled(x.type)}" for x in (total, a, b) if entry.overloaded)  # LLVM puts it right
@@ -44,7 +46,17 @@ def _constant(word: str) -> list[Value]:
     return [Value(kind, number)]
 
 
-def _scale(code: Builder, entry: Intrinsic, role: str, operands: Operands) -> dict[str, Value]:
+def _lines_share_scales(job: Job) -> bool:
+    pairs = (pair for product in job.products for pair in zip(sides(product), "mn", strict=True))
+    return any(side.scale and constant_in_blocks(side.scale, 2, axis) for side, axis in pairs)
+
+
+def _in_vector_register(code: Builder, scales: Value) -> Value:
+    """Of a constant or a scalar register, which LLVM uses for scales that a wave shares, hardware reads one field."""
+    return code.asm([scales.type], "", "=v,0", scales, pure=True)[0]
+
+
+def _scale(code: Builder, job: Job, entry: Intrinsic, role: str, operands: Operands) -> dict[str, Value]:
     """A lane's scales: their register, their format and, where it takes just one, which byte holds it."""
     scale_type, pieces = entry.scale_types["ab".index(role)][1], operands.get(f"scale_{role}")
     length = 2 ** len(entry.fragments[f"scale_{role}"].registers)
@@ -54,7 +66,8 @@ def _scale(code: Builder, entry: Intrinsic, role: str, operands: Operands) -> di
         byte = bit // 8
     elif pieces:
         scale = code.bitcast(pack_vector(code, pieces, 8), kind)
-    else:  # hardware reads a constant's exponent field, so scales of 1 must sit in a register
+        scale = _in_vector_register(code, scale) if _lines_share_scales(job) else scale
+    else:
         ones = integer(int.from_bytes(scale_type.encode([1.0] * length).tobytes(), "little"), kind)
-        (scale,) = code.asm([kind], "", "=v,0", ones, pure=True)
+        scale = _in_vector_register(code, ones)
     return {"scale": scale, "byte": integer(byte), "scale_format": integer(SCALE_FORMATS.index(scale_type))}

@@ -9,7 +9,7 @@ import pytest
 import roller
 from roller.lowering import targets
 from roller.lowering.amd.tables import AMD_TARGETS
-from roller.ops import Command, E_Cvt, T_Mul, T_Store_Tiled, Tensor, layouts
+from roller.ops import BlockScale, Command, E_Cvt, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor, layouts
 from roller.ops.types import E8M0, data_type
 from roller.testing import check
 from tests.lowering.gemms import gemm
@@ -141,3 +141,14 @@ def test_gfx1250_kernels_start_with_the_entry_sequence():
     first = re.findall(r"^\s+(\.long\s+\d+|[sv]_\w+)", program.assembly.partition("roller_gemm0:")[2], re.MULTILINE)[:5]
     assert np.array([int(line.split()[1]) for line in first], "<u4").tobytes() == words
     assert words in program.code_object and program.target.experimental
+
+
+@pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
+@pytest.mark.parametrize("block", [(32, 32), (32, 128)])
+def test_scales_that_a_whole_wave_shares_still_sit_in_vector_registers(target, block):
+    cmd = Command()
+    a = cmd.add(BlockScale(cmd.add(Tensor("A", "fp8")), cmd.add(Tensor("scaleA", "e8m0")), (1, 32)))
+    scales = cmd.add(SubTileTranspose(cmd.add(Tensor("scaleB", "e8m0", "N")), (32, 8, 4)))
+    b = cmd.add(BlockScale(cmd.add(Tensor("B", "fp4", "N")), scales, block))
+    cmd.add(T_Store_Tiled(a @ b, cmd.add(Tensor("D"))))
+    assert "scale" in instruction_run(cmd, target, sizes=(16, 256, 256))
