@@ -1,9 +1,11 @@
 """Launches a kernel: cuts the grid into batches and runs each."""
 
 import math
+import numbers
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +32,7 @@ def launch(
     kernel: Kernel,
     memory: Memory,
     kernarg: bytes,
-    grid: Triple,
+    grid: int | Triple,
     threads: int,
     dynamic_lds: int = 0,
     cluster: int | Triple = 1,
@@ -45,7 +47,9 @@ def launch(
     `progress(done, total)` gets counts of workgroups about once a second, so short runs never call it.
     A wave that is still looping after `step_limit` instructions is an error; the default grows with the mapped memory.
     """
-    geometry = Geometry(grid, cluster if isinstance(cluster, tuple) else (cluster, 1, 1), threads, dynamic_lds)
+    if not isinstance(threads, numbers.Integral):
+        raise EmulatorError(f"threads is their number in a workgroup, not {threads!r:.100}")
+    geometry = Geometry(_triple(grid), _triple(cluster), threads, dynamic_lds)
     lds_bytes = kernel.descriptor.get("group_segment_fixed_size", 0) + dynamic_lds
     _check(kernel, geometry, lds_bytes, order)
     waves_per_group = -(-threads // kernel.architecture.lanes)
@@ -55,7 +59,7 @@ def launch(
     limit = min(10**6 + 4 * memory.size, 10**8) if step_limit is None else step_limit
     memory = memory.extended(*launch_regions(kernel, arguments, geometry))
 
-    program, stats, reporter = Program(kernel), RunStats(), _Reporter(progress, math.prod(grid))
+    program, stats, reporter = Program(kernel), RunStats(), _Reporter(progress, math.prod(geometry.grid))
     visibility = Visibility(kernel, memory, waves_per_group) if communicates(kernel) else None
     done = 0
     with np.errstate(all="ignore"):
@@ -72,6 +76,10 @@ def launch(
             stats.opcodes[instruction.opcode] += count
             stats.executed_by_line[instruction.line] += count
     return stats
+
+
+def _triple(sizes: Any) -> Any:
+    return (sizes, 1, 1) if isinstance(sizes, numbers.Integral) else tuple(sizes)
 
 
 def _check(kernel: Kernel, geometry: Geometry, lds_bytes: int, order: str) -> None:

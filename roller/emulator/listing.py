@@ -19,6 +19,7 @@ ENTRY_SEQUENCE = {
     )
 }
 LABEL = re.compile(r'("[^"]+"|[\w.$]+):')
+EXPANDING = re.compile(r"\.(if|rep|irp|macro|include)")
 RELOCATION = re.compile(r'("[^"]+"|[\w.$]+)@rel(32@lo|32@hi|64)([+-]\d+)')
 LONG_BRANCH = re.compile(r"\(?([\w.$]+)-\.Lpost_(?:get|add)pc\d+\)?(&4294967295|>>32)?")
 HIGH_REGISTER = re.compile(r"v(?:\d+(?:\.[lh])?|\[\d+:\d+\]) /\*(v.*?)\*/")
@@ -101,8 +102,10 @@ class _Reader:
                 self.labels[label[1]] = number
             else:
                 self.symbols[label[1]] = CONSTANTS + len(self.constants)
+            self.read(line[label.end() :].strip(), number)
         elif line.startswith("."):
-            name = line.split()[0]
+            if EXPANDING.match(name := line.split()[0]):
+                raise EmulatorError(f"line {number}: {name} is not expanded here: pass the listing through llvm-mc")
             self._directive(name, line[len(name) :].strip())
         elif self.section.startswith(".text") and (text := line.partition(";")[0].strip()):
             if self.code_as_data:

@@ -104,6 +104,10 @@ class Emulator:
                 np.full(size, 0 if temporary.zeroed else POISON, np.uint8) if given is None else given[offset:][:size]
             )
             words[temporary.name] = memory.map(room, True, temporary.name.lstrip("\0"))
+            if temporary.zeroed and given is not None and room.any():
+                raise emulator.EmulatorError(
+                    f"the Scratch {binding.scratch[region]!r} must be zero before a call: clear it"
+                )
             if temporary.zeroed:
                 must_stay_zero[temporary.name] = room
 

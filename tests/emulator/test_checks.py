@@ -284,3 +284,10 @@ def test_progress_is_reported_on_long_runs_only(monkeypatch):
     monkeypatch.setattr(emulator.dispatch, "SECONDS_PER_REPORT", 0)
     run(from_assembly(""), SOURCE, SOURCE.copy(), **options)
     assert calls == [(1, 3), (2, 3), (3, 3)]
+
+
+def test_no_line_of_a_listing_is_passed_over():
+    assert (result_of("first: second: v_mov_b32_e32 v2, 7") == 7).all()
+    for opening, closing in ((".rept 3", ".endr"), (".if 0", ".endif"), (".macro add", ".endm")):
+        with pytest.raises(EmulatorError, match="not expanded"):
+            result_of(f"{opening}\nv_mov_b32_e32 v2, 7\n{closing}")
