@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -57,7 +58,8 @@ class Program:
         if not isinstance(command, Command):
             raise RollerError(f"roller.compile takes a Command, not {command!r:.100}")
         self.command, self.target, self.given_parameters = copy.deepcopy(command), targets.target(target), parameters
-        self.sizes = named_sizes(LARGE_SIZES if sizes is None else sizes)
+        self.pinned_sizes = None if sizes is None else named_sizes(sizes)
+        self.sizes = dict(LARGE_SIZES) if self.pinned_sizes is None else self.pinned_sizes
         self.interface = Interface(self.command)
         self.last_run: list[tuple[str, Any]] = []  # each emulated launch's symbol and RunStats
         self.guard_bytes = 0  # for tests: poison around the GPU's copies of host arrays, checked after each call
@@ -70,7 +72,7 @@ class Program:
         self._launchable: dict[compiler.Specialisation, compiler.Variant] = {}  # which may lack their graphs
         self._refused: set[compiler.Specialisation] = set()
         self._plans = Plans()
-        self._compiling = threading.Lock()
+        self._compiling: dict[int, threading.Lock] = {}  # by process: a fork may inherit one that is held
 
     # What was compiled.
 
@@ -138,7 +140,7 @@ class Program:
         return f"<Program for {self.device}: {list(self.command.inputs)} -> {list(self.command.outputs)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self.command, self.target.name, self.given_parameters, self.sizes, self._emulate)
+        return Program, (self.command, self.target.name, self.given_parameters, self.pinned_sizes, self._emulate)
 
     def specialise(self, call: Call) -> compiler.Specialisation:
         if self.uses_tuning and (winner := tuned.recall(self.command, self.target.name, self.given_parameters, call)):
@@ -166,7 +168,8 @@ class Program:
         return cache.assemble(llvm_ir, symbol, processor, eager=isinstance(self.home, Gpu))
 
     def _lowered(self, specialisation: compiler.Specialisation) -> compiler.Variant:
-        with self._compiling if specialisation not in self._variants else contextlib.nullcontext():
+        lock = self._compiling.setdefault(os.getpid(), threading.Lock())
+        with lock if specialisation not in self._variants else contextlib.nullcontext():
             if specialisation not in self._variants:
                 llvm_process.warm_up()
                 variant = compiler.lower(self.command, specialisation, self._assemble)

@@ -41,25 +41,32 @@ def check(
 ) -> Checked:
     """Runs a Command or a program on seeded inputs, and fails unless every output is right and no other byte changed.
 
-    `sizes` is (M, N, K), or a dict as for `Command.example_shapes`. `inputs` fixes some inputs' logical values.
+    `sizes` is (M, N, K), or a dict as for `Command.example_shapes`; a program's default is the sizes that it was
+    compiled for. `inputs` fixes some inputs' logical values.
     `prepare` maps a Tensor's name to your own host code, which takes its logical values and returns a Packed or the
     stored bytes; other Tensors go through `preSwizzle`. Other keywords go to `roller.compile`.
     """
     __tracebackhide__ = True
     if isinstance(subject, Program) and (target or parameters):
         raise RollerError("a program has its target and parameters already; pass its Command to choose others")
-    sizes = DEFAULT_SIZES | named_sizes(sizes or {})
-    program = subject if isinstance(subject, Program) else compile(subject, target, **parameters)
-    cmd = program.command
+    pinned = subject.pinned_sizes if isinstance(subject, Program) else None
+    sizes = DEFAULT_SIZES | named_sizes(sizes or {}) if sizes is not None or pinned is None else pinned
+    cmd = subject.command if isinstance(subject, Program) else subject
+    if not isinstance(cmd, Command):
+        raise RollerError(f"check takes a Command or a program, not {subject!r:.100}")
     for name in prepare or {}:
         if name not in cmd.inputs:
             raise unknown("input to prepare", name, cmd.inputs)
     values = make_inputs(cmd, sizes, seed, inputs)
     shapes = cmd.output_shapes(cmd.example_shapes(sizes | shapes_of(cmd, values)))
+    with_given = sizes | shapes_of(cmd, inputs or {})
+    program = subject if isinstance(subject, Program) else compile(cmd, target, sizes=with_given, **parameters)
     run = _Run(program, values, shapes, prepare or {})
     if run.faults:
-        settings = "".join(f", {key}={value!r}" for key, value in parameters.items())
-        again = f"check(cmd, {program.target.name!r}, sizes={sizes}, seed={seed}{settings})"
+        words = ["program"] if subject is program else ["cmd", repr(program.target.name)]
+        words += [f"{key}={value!r}" for key, value in {"sizes": sizes, "seed": seed, **parameters}.items()]
+        words += [f"{key}={key}" for key, value in {"inputs": inputs, "prepare": prepare}.items() if value]
+        again = f"check({', '.join(words)})"
         again = f"on {program.device}; repeat it with {again}"
         raise AssertionError("\n".join([*(run.misplaced() or run.sensitive_scales()), *run.faults, again]))
     warn_if_lax(run.bounds)

@@ -56,14 +56,16 @@ class _Maker:
     def __init__(self, cmd: Command, shapes: Mapping[int, Shape], rng: np.random.Generator) -> None:
         self.cmd, self.rng = cmd, rng
         self.magnitudes: dict[int, float] = {}
+        self.k_axes: dict[int, int] = {}  # of products' operands
         self.scales: set[int] = set()
         self.row_limits: dict[int, int] = {}
         self.scattered: set[int] = set()
         self.offsets: dict[int, int] = {}
         for op in cmd.operations:
             if isinstance(op, ops.T_Mul):
-                for operand in (op.a, op.b):
+                for operand, k_axis in ((op.a, -1), (op.b, -2)):
                     self._aim(operand, max(shapes[op.a][-1], 1) ** -0.25)
+                    self.k_axes[self._origin(operand)] = k_axis
                 if op.groups is not None:
                     self.offsets[cmd.source(op.groups)] = shapes[op.a][0]
             elif isinstance(op, ops.BlockScale):
@@ -111,10 +113,21 @@ class _Maker:
         elif tag in self.scales or not dtype.signed:
             values = magnitude * np.exp2(rng.uniform(-_SCALE_SPREAD, _SCALE_SPREAD, count))
         elif dtype.bits < 8:
-            return rng.integers(0, 1 << dtype.bits, shape, dtype=np.uint8).view(dtype.numpy)
+            return self._narrow(tag, shape)
         else:
             values = magnitude * rng.standard_normal(count, dtype=np.float32)
         return typed(values, dtype).reshape(shape)
+
+    def _narrow(self, tag: int, shape: Shape) -> NDArray[Any]:
+        """Any codes. With no scales to bring them down, half of an operand's lines hold only small ones."""
+        dtype, rng = self.cmd.dtype(tag), self.rng
+        codes = rng.integers(0, 1 << dtype.bits, shape, dtype=np.uint8)
+        if tag in self.k_axes and len(shape) > 1:
+            magnitude = max(self.magnitudes[tag], float(_all_values(dtype)[1]) / 2)
+            is_small = rng.random(np.delete(shape, self.k_axes[tag]).tolist()) < 0.5
+            small = dtype.encode(magnitude * rng.standard_normal(shape, dtype=np.float32))
+            codes = np.where(np.expand_dims(is_small, self.k_axes[tag]), small, codes)
+        return codes.view(dtype.numpy)
 
     def scalar(self, tag: int) -> float:
         dtype = self.cmd.dtype(tag)

@@ -55,7 +55,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "_roller_target" not in metafunc.fixturenames:  # also when a test has a `target` of its own
         return
     marker, chosen = metafunc.definition.get_closest_marker("targets"), _chosen(metafunc.config)
-    names = _expand(marker.args) if marker else _expand(["emulated", "gpu"]) if chosen is None else chosen
+    marked = [name for each in marker.args for name in ([each] if isinstance(each, str) else each)] if marker else []
+    names = _expand(marked) if marker else _expand(["emulated", "gpu"]) if chosen is None else chosen
     emulated = _expand(["emulated"])
     cases = [
         pytest.param(name, marks=[] if name in emulated else [pytest.mark.gpu])

@@ -15,6 +15,8 @@ Which = SupportsIndex | str | type  # a tag, an argument's name, or every operat
 
 
 def _tags(cmd: Command, which: Which) -> list[int]:
+    if not isinstance(which, type | str | SupportsIndex):
+        raise RollerError(f"name a tag, an argument or a class such as E_Max, not {which!r:.100}")
     if not isinstance(which, type):
         return [cmd.tag(which).index]
     found = [
@@ -25,6 +27,14 @@ def _tags(cmd: Command, which: Which) -> list[int]:
     if not found:
         raise AssertionError(f"the Command has no {which.__name__}:\n{cmd}")
     return found
+
+
+def _compiled(program: Program) -> Program:
+    if not isinstance(program, Program):
+        raise RollerError(
+            f"this takes a program, as roller.compile(cmd) and check(cmd).program give, not {program!r:.100}"
+        )
+    return program
 
 
 def assert_feeds(subject: Command | Program, source: Which, user: Which, *, directly: bool = False) -> None:
@@ -44,7 +54,7 @@ def assert_feeds(subject: Command | Program, source: Which, user: Which, *, dire
 def assert_fused(program: Program, *operations: Which) -> None:
     """One kernel computes all of `operations`; with none given, the whole Command. An output stands for its store."""
     __tracebackhide__ = True
-    cmd, kernels = program.command, fused_tags(program)
+    cmd, kernels = _compiled(program).command, fused_tags(program)
     wanted = {cmd.stores.get(cmd.name(tag), tag) for which in operations for tag in _tags(cmd, which)}
     if inputs := [cmd.describe(tag) for tag in wanted if cmd.name(tag)]:
         raise RollerError(f"{inputs[0]} is computed by no kernel; name the operation that reads it")
@@ -58,7 +68,7 @@ def assert_fused(program: Program, *operations: Which) -> None:
 def instructions(program: Program) -> Counter[str]:
     """How often each mnemonic stands in the assembly of the program's kernels."""
     mnemonic = re.compile(r"^\s+[{\s]*(?:@!?%?\w+\s+)?([a-z]\w*[\w.:]*)(?=[\s;]|$)(?<!:)", re.MULTILINE)
-    listings = (kernel.binary.assembly.partition(".amdhsa_kernel")[0] for kernel in program.kernels)
+    listings = (kernel.binary.assembly.partition(".amdhsa_kernel")[0] for kernel in _compiled(program).kernels)
     return Counter(name for listing in listings for name in mnemonic.findall(listing))
 
 
@@ -73,7 +83,7 @@ def assert_uses(program: Program, instruction: str) -> None:
 
 def assert_no_spills(program: Program) -> None:
     __tracebackhide__ = True
-    for kernel in program.kernels:
+    for kernel in _compiled(program).kernels:
         stats = kernel.binary.stats
         if "spills" not in stats:
             raise RollerError("spills are known only to NVIDIA's assembler, which comes with Roller's `cuda` extra")
@@ -84,7 +94,7 @@ def assert_no_spills(program: Program) -> None:
 def assert_no_bank_conflicts(program: Program) -> None:
     """No lane's read or write of shared memory conflicts, by the addresses in the kernel graphs."""
     __tracebackhide__ = True
-    for kernel in program.kernels:
+    for kernel in _compiled(program).kernels:
         for access in (access for graph in kernel.graphs for access in shared_accesses(graph)):
             if access.conflicts:
                 buffer = re.sub(r"^t(\d+)_\d+", lambda tag: program.command.name(int(tag[1])), access.buffer.label)

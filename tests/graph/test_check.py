@@ -7,7 +7,7 @@ from roller import RollerError
 from roller.data import Packed
 from roller.inspection import shared_accesses
 from roller.ops import BlockQuantize, BlockScale, E_Exp, T_Mul, layouts
-from roller.ops.types import E8M0
+from roller.ops.types import E8M0, data_type
 from roller.testing import (
     assert_feeds,
     assert_fused,
@@ -19,6 +19,7 @@ from roller.testing import (
     checking,
     guards,
     instructions,
+    make_inputs,
     scale_probe,
     strategies,
 )
@@ -165,3 +166,30 @@ def test_strategies_give_things_that_fit(problem, layout, cmd):
     assert problem.command().output_shapes(shapes) == {"D": (problem.m, problem.n)}
     assert layout.resolve("fp4").offset(0, 1, 8, 8) == 1
     assert cmd.outputs
+
+
+def test_the_kernels_that_are_checked_are_those_that_the_program_describes():
+    pinned = roller.compile(gemm(), "gfx950", sizes=(3, 20, 40))
+    assert check(pinned).outputs["D"].shape == (3, 20)
+    assert check(roller.compile(gemm(), "gfx950")).outputs["D"].shape == (45, 70)
+    ran = check(gemm(), "gfx950", sizes=(3, 20, 40)).program
+    assert ran.variants == [ran.variant]
+
+
+def test_the_line_that_repeats_a_failure_leaves_nothing_out(program):
+    with pytest.raises(AssertionError, match=r"check\(program, sizes=.*, seed=0, prepare=prepare\)$"):
+        check(program, prepare={"scaleB": lambda s: roller.preSwizzle(s.T, layouts.gfx950_scales()).data})
+
+
+@pytest.mark.parametrize("dtype", ["fp4", "fp6", "bf6"])
+def test_unscaled_narrow_inputs_hold_every_value_and_leave_small_sums_too(dtype):
+    inputs = make_inputs(gemm(dtype), (40, 40, 512))
+    a, b = (inputs[name].astype(np.float64) for name in "AB")
+    assert len(np.unique(inputs["A"].view(np.uint8))) == 2 ** data_type(dtype).bits
+    assert ((abs(a @ b) < 2) & (a @ b != 0)).mean() > 0.1
+
+
+@pytest.mark.parametrize("assertion", [assert_fused, assert_no_spills, assert_no_bank_conflicts, instructions])
+def test_assertions_on_kernels_ask_for_a_program(assertion):
+    with pytest.raises(RollerError, match="takes a program"):
+        assertion(gemm())

@@ -15,7 +15,7 @@ def test_planted(target): check(cmd, target, sizes=(32, 16, 256), prepare={"scal
 """
 OTHERS = """
 import pytest
-@pytest.mark.targets("gfx942", "sm_90a")
+@pytest.mark.targets("gfx942", ["sm_90a"])
 def test_marked(target): pass
 def test_all(target): pass
 @pytest.mark.parametrize("target", ["own"])
