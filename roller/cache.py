@@ -9,7 +9,7 @@ import functools
 import hashlib
 import json
 import os
-import tempfile
+import secrets
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -35,7 +35,7 @@ def folder() -> Path:
 @functools.lru_cache(16)
 def _folder_in(chosen: str | None) -> Path:
     root = chosen or platformdirs.user_cache_dir("roller", appauthor=False)
-    return Path(os.path.expanduser(root)) / f"roller-v{FORMAT_VERSION}"
+    return Path(os.path.expanduser(root)).absolute() / f"roller-v{FORMAT_VERSION}"
 
 
 def limit_bytes() -> int:
@@ -67,31 +67,32 @@ def read(name: str) -> bytes | None:
     if stored[:_DIGEST_BYTES] != _digest(name, payload):
         return None
     with contextlib.suppress(OSError):
-        path.touch()  # pruning takes the least recently used
+        os.utime(path)  # pruning takes the least recently used
     return payload
 
 
-def write(name: str, payload: bytes) -> None:
+def write(name: str, payload: bytes) -> bool:
+    """Returns whether it was stored."""
     place, limit = folder(), limit_bytes()
     if len(payload) > limit:
-        return
+        return False
+    unfinished = place / f"{name}.{secrets.token_hex(8)}.part"  # not a tempfile, which only its owner could read
     try:
         place.mkdir(parents=True, exist_ok=True)
-        handle, unfinished = tempfile.mkstemp(dir=place, suffix=".part")
         try:
-            with open(handle, "wb") as file:
-                file.write(_digest(name, payload) + payload)
-            os.replace(unfinished, place / name)
+            unfinished.write_bytes(_digest(name, payload) + payload)
+            unfinished.replace(place / name)
         finally:
-            Path(unfinished).unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
     except OSError as error:
-        advice = "kernels will be compiled again in each process; set ROLLER_CACHE_DIR to a folder with room"
+        advice = "kernels and tunings will not be kept; set ROLLER_CACHE_DIR to a folder with room"
         warnings.warn(f"Roller cannot write its cache in {place} ({error.strerror}): {advice}", stacklevel=1)
-        return
+        return False
     _written_since_pruning[place] = _written_since_pruning.get(place, limit) + len(payload)
     if _written_since_pruning[place] > limit // 8:
         _written_since_pruning[place] = 0
         prune(limit - limit // 8)
+    return True
 
 
 def entries() -> list[tuple[float, int, Path]]:

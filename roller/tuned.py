@@ -28,7 +28,7 @@ def _structure(command: Command) -> str:
 
 
 def _entry(command: Command, target: str, given: Parameters, call: Call) -> str:
-    """A winner serves every M up to the same power of two, since M varies from call to call."""
+    """A winner serves every M that rounds up to the same power of two, since M varies from call to call."""
     products = [(call.shapes[op.a], call.shapes[op.b]) for op in command.operations if isinstance(op, T_Mul)]
     shapes = [(*a[:-2], max(a[-2] - 1, 0).bit_length(), *b) for a, b in products]
     sizes = shapes or [call.shapes[tag] for tag in command.outputs.values()]
@@ -41,8 +41,8 @@ def applies(command: Command, given: Parameters) -> bool:
     return not any(parameters.batch_invariant for parameters in (given, *own))
 
 
-def remember(command: Command, target: str, given: Parameters, call: Call, winner: dict[str, Any]) -> None:
-    cache.write(_entry(command, target, given, call), json.dumps(winner).encode())
+def remember(command: Command, target: str, given: Parameters, call: Call, winner: dict[str, Any]) -> bool:
+    return cache.write(_entry(command, target, given, call), json.dumps(winner).encode())
 
 
 def recall(command: Command, target: str, given: Parameters, call: Call) -> dict[str, Any] | None:

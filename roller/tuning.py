@@ -198,8 +198,8 @@ def tune(
     winner = search.best[1]
     remembered = (on_gpu or measure is not None) and tuned.applies(base.command, base.given_parameters)
     if remembered:
-        call = base.described_call
-        tuned.remember(base.command, base.target.name, base.given_parameters, call, winner.given_parameters.given)
+        entry = base.command, base.target.name, base.given_parameters, base.described_call
+        remembered = tuned.remember(*entry, winner.given_parameters.given)
         Plans.forget_all()  # they would go on launching the earlier kernels
     ranked = sorted(search.tried.values(), key=lambda each: math.inf if each.cost is None else each.cost)
     unit = "cost" if measure else "seconds" if on_gpu else "emulated instructions"

@@ -22,6 +22,8 @@ def info(
 
     if clear_cache:
         cache.prune()
+        if left := cache.entries():
+            raise roller.RollerError(f"{len(left)} files are left in {cache.folder()}: is it read-only, or in use?")
     present, entries = [gpu.target for gpu in devices.gpus()], cache.entries()
     size = sum(size for _, size, _ in entries)
     sections: dict[str, dict[str, object]] = {

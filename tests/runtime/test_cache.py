@@ -127,3 +127,17 @@ def test_eight_processes_fill_one_cache_and_one_is_killed(folder):
     done = subprocess.run([sys.executable, "-c", RACE], env=environment, capture_output=True, text=True, timeout=200)
     assert done.stdout == f"{-signal.SIGKILL} 0 0 0 0 0 0 0\n0 0\n", done.stderr
     assert all(cache.read(path.name) for path in folder.glob("*.listing"))
+
+
+def test_entries_are_as_readable_as_any_new_file(folder, tmp_path):
+    cache.write("one", b"1")
+    (tmp_path / "other").touch()
+    assert (folder / "one").stat().st_mode == (tmp_path / "other").stat().st_mode
+
+
+def test_a_relative_folder_stays_where_it_was_first_found(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ROLLER_CACHE_DIR", "a relative folder")
+    cache.write("one", b"1")
+    monkeypatch.chdir(tmp_path.parent)
+    assert cache.read("one") == b"1"

@@ -106,3 +106,8 @@ def test_candidates_compile_on_a_dask_cluster():
     assert len([candidate for candidate in found.candidates if candidate.cost]) > 3
     assert not [candidate for candidate in found.candidates if candidate.problem.startswith("wrong")]
     assert found.candidates[0].cost <= found.default.cost
+
+
+def test_a_winner_that_could_not_be_stored_is_not_called_remembered(monkeypatch):
+    monkeypatch.setenv("ROLLER_CACHE_MB", "0")
+    assert not tune(space={"mac_m": [64]}).remembered
