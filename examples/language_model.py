@@ -2,6 +2,7 @@
 
 python examples/language_model.py [MODEL or FOLDER] [--weights fp8] [--prompt TEXT]
 
+It takes models that are built as Llama is, with their blocks in `model.layers`.
 With no GPU the layers run on the emulator, so only the first block's are swapped and no text is generated.
 """
 
@@ -64,6 +65,8 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokens = tokenizer(options.prompt, return_tensors="pt").input_ids.to(device)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device).eval()
+    if "model.layers" not in dict(model.named_modules()):
+        raise SystemExit(f"{options.model} has no model.layers: this example takes models that are built as Llama is")
     twin = copy.deepcopy(model)
     blocks = "model.layers" if device == "cuda" else "model.layers.0"
     count = swap_linear_layers(model.get_submodule(blocks), options.weights, twin.get_submodule(blocks))

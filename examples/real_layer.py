@@ -17,18 +17,19 @@ from roller.testing import assert_close
 
 def read_weights(model: str, name: str | None) -> tuple[str, np.ndarray]:
     """The named matrix, or else the first large one that is no embedding, as K x N."""
-    path = Path(model) / "model.safetensors" if Path(model).is_dir() else Path(model)
-    if not path.exists():
+    path = min(Path(model).glob("model*.safetensors"), default=Path(model))  # of a folder, the first shard
+    if not path.is_file():
         from huggingface_hub import hf_hub_download
 
         path = Path(hf_hub_download(model, "model.safetensors"))
     with safe_open(path, "numpy") as file:
-        shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118  (it is no dict)
+        stored = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118  (it is no dict)
+        shapes = {key: x.get_shape() for key, x in stored.items() if x.get_dtype() in ("F32", "F16", "BF16")}
         matrices = [key for key, shape in shapes.items() if len(shape) == 2]
         layers = [key for key in matrices if not any(word in key for word in ("embed", "wte", "wpe", "head"))]
         name = name or max(layers or matrices, key=lambda key: math.prod(shapes[key]), default=None)
         if name not in matrices:
-            raise SystemExit(f"{path} has no matrix {name!r}; it has {', '.join(matrices[:8]) or 'none'}")
+            raise SystemExit(f"{path} has no unquantised matrix {name!r}; it has {', '.join(matrices[:8]) or 'none'}")
         weights = file.get_tensor(name).astype(np.float32)
     # GPT-2 stores its layers as inputs x outputs; torch.nn.Linear has them the other way round.
     return name, weights if ".c_" in name else weights.T

@@ -94,6 +94,7 @@ class Dimensions:
                 raise RollerError(f"the size {name} must be a whole number from 0 to 2^31 - 1, not {size!r:.100}")
             self.sizes[spelled] = int(size)
         self.sizes = {name: self.sizes[base] for name, base in defaults.items()} | self.sizes
+        self.free_sizes = {name: self.sizes[name] for name in defaults}  # those that this Command has
 
     def given_shapes(self) -> dict[str, Shape]:
         """The inputs' shapes, and those of the outputs that inference cannot find or would find otherwise."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from roller.lowering.variant import Argument, Integer, Launch, Pointer, ScalarBits, TensorMap
+from roller.ops.dimensions import Dimensions
 from roller.ops.errors import RollerError
 from roller.program import Program
 
@@ -59,7 +60,7 @@ def manifest(program: Program) -> dict[str, Any]:
     return {
         "format": FORMAT_VERSION,
         "target": program.target.name,
-        "sizes": program.sizes,
+        "sizes": program.sizes | Dimensions(cmd, program.sizes).free_sizes,
         "parameters": program.parameters,
         "tensors": tensors,
         "scalars": {name: cmd.dtype(name).name for name in cmd.scalars},
@@ -83,6 +84,7 @@ def write(program: Program, folder: Path) -> list[Path]:
         files[f"{stem}.ll"] = binary.llvm_ir.encode()
     files[MANIFEST] = json.dumps(described, indent=1, default=str).encode()
     folder.mkdir(parents=True, exist_ok=True)
+    earlier.unlink(missing_ok=True)  # or a write that fails half-way would leave it describing other kernels
     for name, content in files.items():
         (folder / name).write_bytes(content)
     return [folder / name for name in files]

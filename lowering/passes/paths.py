@@ -47,7 +47,8 @@ def refusal(kernel: KernelGraph, load: Copy, why: str, name: str = "") -> Roller
     """Of the parameter `name`, or else of the load's path."""
     name, tensor = name or path_of(kernel, load)[0], getattr(load.views[0].memory, "name", "")
     value = getattr(kernel.parameters, name)
-    return RollerError(f"{name}={value!r} cannot load {tensor!r} on {kernel.target.name}: {why}; leave {name} out")
+    advice = f"leave {name} out, or give it another value where a preset sets it"
+    return RollerError(f"{name}={value!r} cannot load {tensor!r} on {kernel.target.name}: {why}; {advice}")
 
 
 def copying_threads(kernel: KernelGraph) -> int:

@@ -20,4 +20,5 @@ def compile_command(
     from roller.program import compile
 
     work = options.read_work(context)
+    work.tell_assumed_sizes()
     print(*ahead.write(compile(work.command, work.target, sizes=work.sizes, **work.parameters), output), sep="\n")

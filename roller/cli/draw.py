@@ -36,7 +36,8 @@ def draw(
         roller.draw(layout, output, view=view, after=after, kernel=kernel, shape=shape, dtype=type_a)
     else:
         work = options.read_work(context)
-        sizes = work.sizes if case or (m, n, k) != (None, None, None) else None
+        is_sized = case or (m, n, k) != (None, None, None) or (work.problem is None and work.sizes)
+        sizes = work.sizes if is_sized else None
         program = roller.compile(work.command, work.target, sizes=sizes, **work.parameters)
         is_command = view == "command" or (view, after, kernel, suffix(output) == ".html") == (None, None, None, False)
         roller.draw(program, output, view=view, after=after, kernel=kernel, sizes=sizes if is_command else None)

@@ -34,12 +34,15 @@ def layout(
         list[str] | None,
         typer.Option("--from", metavar=_RULE, help="The layout that another tool left tensors in. May be repeated."),
     ] = None,
+    shard: Annotated[
+        bool, typer.Option("--shard", help="The file is part of a checkpoint, and may hold nothing that a rule picks.")
+    ] = False,
 ) -> None:
     """List the named layouts, or convert the tensors of a safetensors file from one layout to another."""
     from roller.data.files import open_checkpoint
     from roller.ops.errors import RollerError
 
-    if bool(to) != (output is not None) or (old and not to):
+    if bool(to) != (output is not None) or ((old or shard) and not to):
         raise RollerError("a conversion needs both files and a layout: roller layout SOURCE OUTPUT --to LAYOUT")
     if source is None:
         _list_layouts()
@@ -49,7 +52,7 @@ def layout(
             rows = [(name, str(t.dtype), str(t.shape), str(t.layout)) for name, t in checkpoint.tensors.items()]
             _print_table(("tensor", "type", "shape", "layout"), rows)
         else:
-            _convert(checkpoint, output, old or [], to or [])
+            _convert(checkpoint, output, old or [], to or [], shard)
 
 
 def _print_table(headings: tuple[str, ...], rows: Sequence[Sequence[str]]) -> None:
@@ -77,7 +80,7 @@ def _list_layouts() -> None:
     _print_table(("layout", "arguments", "what it is"), rows)
 
 
-def _assign(rules: list[str], tensors: Mapping[str, "Description"]) -> dict[str, "Layout"]:
+def _assign(rules: list[str], tensors: Mapping[str, "Description"], is_shard: bool) -> dict[str, "Layout"]:
     """The layout that the rules give to each tensor that they pick."""
     from roller.ops.errors import RollerError
     from roller.ops.layout_text import as_layout
@@ -103,8 +106,8 @@ def _assign(rules: list[str], tensors: Mapping[str, "Description"]) -> dict[str,
         elif is_for_scales(chosen):
             picked = scales if scales or has_weights else unknown
         else:
-            picked = narrow or others
-        if not picked:
+            picked = narrow if narrow or is_shard else others
+        if not picked and not is_shard:
             raise RollerError(f"{rule!r} picks no matrix: `roller layout FILE` lists the names for PATTERN=LAYOUT")
         assigned |= dict.fromkeys(picked, chosen)
     return assigned
@@ -121,14 +124,16 @@ def _with_layouts(tensors: Mapping[str, "Description"], layouts: Mapping[str, "L
     return {name: replace(tensor, layout=layouts.get(name, tensor.layout)) for name, tensor in tensors.items()}
 
 
-def _convert(checkpoint: "Checkpoint", output: Path, old_rules: list[str], new_rules: list[str]) -> None:
+def _convert(
+    checkpoint: "Checkpoint", output: Path, old_rules: list[str], new_rules: list[str], is_shard: bool
+) -> None:
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
     from roller.data import Packed, files, preSwizzle
     from roller.ops.errors import RollerError
 
-    declared = _assign(old_rules, checkpoint.tensors)
+    declared = _assign(old_rules, checkpoint.tensors, is_shard)
     old = _with_layouts(checkpoint.tensors, declared)
     for name, stated in declared.items():
         found = checkpoint.tensors[name]
@@ -138,7 +143,7 @@ def _convert(checkpoint: "Checkpoint", output: Path, old_rules: list[str], new_r
             old[name] = found
         elif old[name].entry().nbytes != found.entry().nbytes:
             raise RollerError(f"tensor {name!r} of shape {found.shape} lacks the padding that layout {stated} has")
-    assigned = _assign(new_rules, old)
+    assigned = _assign(new_rules, old, is_shard)
     new = _with_layouts(old, assigned)
     with Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)) as progress:
         task = progress.add_task("Converting", total=sum(tensor.entry().nbytes for tensor in new.values()))

@@ -24,7 +24,10 @@ _SHARED = {
     "target": (str, typer.Option(help="Such as gfx950 or sm_90a. Default: this GPU, else gfx950.")),
     "case": (Path, typer.Option(help="A JSON object with rocRoller's fields. Options override them.")),
     "command_file": (Path, typer.Option("--command", help="A Command as JSON, in place of a GEMM.")),
-    "pre_swizzle": (bool, typer.Option("--pre-swizzle", help="Store B pre-tiled and its scales pre-swizzled.")),
+    "pre_swizzle": (
+        bool,
+        typer.Option("--pre-swizzle", "--preswizzle", help="Store B pre-tiled, its scales swizzled."),
+    ),
     "prepared": (bool, typer.Option("--prepared", help="Store B and its scales as roller.prepare does.")),
 }
 _MX_TYPES = ("fp8", "bf8", "fp6", "bf6", "fp4")
@@ -136,6 +139,28 @@ class Work:
     inputs: dict[str, Any]  # that are fixed; None leaves one out
     problem: "GEMMProblem | None" = None
 
+    def tell_assumed_sizes(self) -> None:
+        from roller.ops.dimensions import Dimensions
+
+        free = Dimensions(self.command, self.sizes).free_sizes
+        if assumed := [f"--{name.lower()} {size}" for name, size in free.items() if name not in self.sizes]:
+            typer.echo(f"The sizes that were left out are taken as {' '.join(assumed)}", err=True)
+
+
+def _work_on(command: "Command", written: dict[str, Any]) -> Work:
+    """The options are its sizes by name, its target and kernel parameters."""
+    from roller.lowering.parameters import Parameters
+    from roller.ops.dimensions import Dimensions
+    from roller.problem import GEMMProblem, read_value
+
+    values = {name: read_value(value) for name, value in written.items()}
+    names = {name.lower(): name for name in (*"MNK", *Dimensions(command, {}).free_sizes)}
+    sizes = {names[name.lower()]: values.pop(name) for name in written if name.lower() in names}
+    parameters = GEMMProblem.spelled(values)
+    target = parameters.pop("arch", None)
+    Parameters.of(**parameters)  # refuses the fields of a GEMM
+    return Work(command, target and str(target).lower(), sizes, parameters, {})
+
 
 def read_work(context: typer.Context) -> Work:
     """From the shared options, and any further ones."""
@@ -143,16 +168,14 @@ def read_work(context: typer.Context) -> Work:
 
     from roller.ops import Command
     from roller.ops.errors import RollerError
-    from roller.problem import read_value
 
     options, further = context.params, further_options(context.args)
     case, command_file = options["case"], options.get("command_file")
     if command_file:
         if case or options["type_a"] or options["type_b"] or options["pre_swizzle"] or options["prepared"]:
             raise RollerError("--command gives the whole graph: leave out --case and the options for types and layouts")
-        sizes = {name.upper(): options[name] for name in "mnk" if options[name] is not None}
-        parameters = {name: read_value(value) for name, value in further.items()}
-        return Work(Command.from_json(read_file(Path(command_file))), options["target"], sizes, parameters, {})
+        given = {name: options[name] for name in ("m", "n", "k", "target") if options[name] is not None}
+        return _work_on(Command.from_json(read_file(Path(command_file))), given | further)
     written = {name: options[name] for name in ("m", "n", "k", "type_a", "type_b", "target")}
     written = {name: value for name, value in written.items() if value is not None} | further
     problem = read_problem(Path(case) if case else None, options["pre_swizzle"], written)

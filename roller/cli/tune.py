@@ -37,12 +37,15 @@ def tune(
     Kernel parameters given as options, such as --mac-k 128, stay fixed.
     """
     import multiprocessing
+    import signal
     from concurrent.futures import ProcessPoolExecutor
 
     from roller import tuning
 
     work, space = options.read_work(context), _space(vary or []) or None
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+    work.tell_assumed_sizes()
+    ignored = signal.SIGINT, signal.SIG_IGN  # Ctrl-C is this process's to handle
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), signal.signal, ignored) as pool:
         found = tuning.tune(
             work.command,
             work.target,
@@ -66,6 +69,9 @@ def tune(
             listed = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in candidate.parameters.items())
             print(f"{(candidate.cost or 0) * scale:22,.1f}  {listed or 'the defaults'}")
     for candidate in found.candidates:
-        if candidate.problem.startswith("wrong"):
+        if candidate.problem.startswith("wrong") or (space and candidate.problem):
             print(f"with {candidate.parameters}: {candidate.problem}")
-    print("The winner is remembered." if found.remembered else "Nothing is remembered: no GPU timed these.")
+    why_not = (
+        "the cache is not writable, or batch_invariant is set" if found.unit == "seconds" else "no GPU timed these"
+    )
+    print("The winner is remembered." if found.remembered else f"Nothing is remembered: {why_not}.")

@@ -258,3 +258,10 @@ def test_only_a_file_is_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(RollerError, match="not a file"):
         roller.save(tmp_path / "pipe", {})
+
+
+def test_one_command_converts_every_shard(quark, tmp_path):
+    head = foreign(tmp_path / "head", {"lm_head.weight": np.ones((32, 128), np.float16)})
+    rules = ("--shard", "--to", "aiter_weight", "--to", "*scale=aiter_e8m0")
+    assert "2 of 3 tensors converted" in run(quark[0], tmp_path / "first", *rules)
+    assert "0 of 1 tensors converted" in run(head, tmp_path / "second", *rules)

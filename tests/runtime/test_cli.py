@@ -11,7 +11,7 @@ import pytest
 from roller import __version__, emulator
 from roller.cli import main
 from roller.program import Program
-from tests.graph.graphs import gemm
+from tests.graph.graphs import experts, gemm
 
 ROOT = Path(__file__).parents[2]
 SMALL = ("--m", 33, "--n", 20, "--k", 64, "--target", "gfx950")
@@ -175,3 +175,22 @@ def test_an_install_runs_beside_a_users_own_ops_module(source, tmp_path):
         (tmp_path / "work" / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     for start in (["../env/bin/roller"], ["../env/bin/python", "-m", "roller"]):
         assert json.loads(run(*start, "gemm", *map(str, SMALL), "--json", folder=tmp_path / "work"))["ok"]
+
+
+def test_a_commands_own_sizes_are_options(roller, tmp_path):
+    (tmp_path / "graph").write_text(experts().to_json())
+    words = ("compile", "--command", tmp_path / "graph", "--m", 8, "--n", 16, "--k", 32, "-o", tmp_path)
+    status, _, err = roller(*words, "--groups", 5, "--macM", 16, "--arch", "GFX942")
+    found = json.loads((tmp_path / "manifest.json").read_text())
+    assert (status, found["target"], found["parameters"]["mac_m"], "--groups" in err) == (0, "gfx942", 16, False)
+    assert found["sizes"]["groups"] == found["tensors"]["W"]["shape"][0] == 5
+    assert "--groups 3" in roller(*words)[2]
+    assert [roller(*words, option, 3)[0] for option in ("--sizes", "--batch", "--type-d")] == [2, 2, 2]
+
+
+def test_a_compile_that_fails_half_way_leaves_no_manifest(roller, tmp_path):
+    assert roller("compile", *SMALL, "-o", tmp_path)[0] == 0
+    (listing := next(tmp_path.glob("*.s"))).unlink()
+    listing.mkdir()
+    assert roller("compile", *SMALL, "-o", tmp_path)[0] == 2
+    assert not (tmp_path / "manifest.json").exists()

@@ -10,8 +10,9 @@ def test_real_layer(tmp_path, monkeypatch, capsys):
     from examples import real_layer
 
     weights = np.random.default_rng(0).standard_normal((40, 96)).astype(np.float16)
-    safetensors.save_file({"embed.weight": np.ones((99, 99), np.float32), "up.weight": weights}, tmp_path / "file")
-    monkeypatch.setattr(sys, "argv", ["real_layer", str(tmp_path / "file"), "--rows", "33"])
+    others = {"embed.weight": np.ones((99, 99), np.float32), "packed.weight": np.ones((99, 99), np.uint8)}
+    safetensors.save_file(others | {"up.weight": weights}, tmp_path / "model-00001-of-00002.safetensors")
+    monkeypatch.setattr(sys, "argv", ["real_layer", str(tmp_path), "--rows", "33"])
     real_layer.main()
     printed = capsys.readouterr().out
     assert "up.weight" in printed
