@@ -90,7 +90,7 @@ class Dimensions:
             spelled = {known.lower(): known for known in (*DEFAULT_SIZES, *defaults)}.get(str(name).lower())
             if spelled is None:
                 raise unknown("size", name, (*DEFAULT_SIZES, *defaults))
-            if not isinstance(size, numbers.Integral) or not 0 <= int(size) <= ops.MAX_SIZE:
+            if isinstance(size, bool) or not isinstance(size, numbers.Integral) or not 0 <= int(size) <= ops.MAX_SIZE:
                 raise RollerError(f"the size {name} must be a whole number from 0 to 2^31 - 1, not {size!r:.100}")
             self.sizes[spelled] = int(size)
         self.sizes = {name: self.sizes[base] for name, base in defaults.items()} | self.sizes

@@ -1,6 +1,5 @@
 """Block quantisation, defined in float64. The host's fast path and the kernels must give these bits."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from roller.ops.types import E8M0, ELEMENT_TYPES, SCALE_TYPES, DataType
 
 MODES = ("floor", "rceil", "even", "ceil")
 BLOCKS = (16, 32)
+_LONGEST_USUAL = 128  # side of a block
 QUANTIZED_TYPES = tuple(dtype for dtype in ELEMENT_TYPES if dtype.bits <= 8)
 
 
@@ -85,22 +85,22 @@ def block_length(size: int, scales: int, first_choice: int) -> int | None:
     return next((x for x in (first_choice, *(1 << n for n in range(3, 31))) if ceil_div(size, x) == scales), None)
 
 
-def _oddness(shape: Sequence[int], scales: Sequence[int]) -> int:
-    """Of the blocks that these scales would have: 0 along one axis, 1 square, 2 any other, 3 if none fit."""
-    lengths = [block_length(size, count, 1) or 0 for size, count in zip(shape, scales, strict=True)]
-    (short, short_count), (long, long_count) = sorted(zip(lengths, scales, strict=True))
-    if short == 1 and (long <= 128 or long_count == 1):
-        return 0
-    return 3 if not short else 1 if short in (1, long) or short_count == 1 else 2
-
-
-def refuse_transposed(name: str, shape: Sequence[int], scales: Sequence[int]) -> None:
-    """Scales the wrong way round often fit blocks of some odd shape, and would give a wrong result."""
-    shape, scales = shape[-2:], scales[-2:]
-    if not any(map(operator.eq, shape, scales)) and _oddness(shape, scales[::-1]) < _oddness(shape, scales) < 3:
+def refuse_odd_blocks(name: str, shape: Sequence[int], scales: Sequence[int]) -> None:
+    """For where no block was stated: misplaced scales often fit blocks of some odd shape, and give a wrong result."""
+    (rows, cols), counts = (sizes := shape[-2:]), tuple(scales[-2:])
+    lengths = [block_length(size, count, 1) or 0 for size, count in zip(sizes, counts, strict=True)]
+    cut = [(length, size) for length, size, count in zip(lengths, sizes, counts, strict=True) if count > 1]
+    if not all(lengths) or not cut:
+        return
+    if 1 in lengths:
+        is_usual = all(length <= _LONGEST_USUAL or size % length == 0 for length, size in cut)
+    else:  # squares, of which the matrix may hold just one row or column
+        is_usual = lengths[0] == lengths[1] if len(cut) == 2 else cut[0][0] <= _LONGEST_USUAL
+        is_usual &= counts not in ((cols, 1), (1, rows))
+    if not is_usual:
         raise RollerError(
-            f"{name} is {scales[0]} x {scales[1]} for {shape[0]} x {shape[1]} values, which looks transposed: "
-            "transpose it or, if it is meant, pass block= or repeat it for each row or column"
+            f"{name} is {counts[0]} x {counts[1]} for {rows} x {cols} values, so its blocks would be {lengths[0]} x "
+            f"{lengths[1]}. If they are, pass block=; if not, is it transposed, or meant for another operand?"
         )
 
 

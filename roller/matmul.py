@@ -16,7 +16,7 @@ from roller.lowering.parameters import Parameters
 from roller.ops import BlockQuantize, BlockScale, Command, Scalar, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
-from roller.ops.quantization import block_length, check_block, refuse_transposed
+from roller.ops.quantization import block_length, check_block, refuse_odd_blocks
 from roller.ops.tags import Tag
 from roller.ops.types import E8M0, FP32, DataType, as_scale_type, data_type
 from roller.program import Program
@@ -92,6 +92,13 @@ def _operand_forms(side: str, data: Any, scales: Any, block: int | None) -> tupl
     name = f"scale_{side}"
     scale_form, scale_shape = _inspect(name, scales, order)
     dtype = as_scale_type(scale_form.dtype)
+    if not dtype.is_float:
+        raise RollerError(f"{name} holds {dtype}, but scales are floats or uint8: view packed e8m0 codes as uint8")
+    if len(shape) == 3 and len(scale_shape) == 2 and scale_shape[0] == shape[0] > 1 and not block:
+        raise RollerError(
+            f"{name} has shape {scale_shape} for a batch of {shape[0]}, which could mean two things: give it three "
+            f"axes, as {name}[None] if the batch shares it"
+        )
     if math.prod(scale_shape) == 1 and len(scale_shape) < 2:
         scale_shape = (1, 1)
     if len(scale_shape) < 2:
@@ -102,10 +109,18 @@ def _operand_forms(side: str, data: Any, scales: Any, block: int | None) -> tupl
     if k_scales == 1 and outer_scales in (1, outer) and dtype.bits > 8 and not block:
         return form, scale_form  # a factor of the whole sum, with no block
     if not block:
-        refuse_transposed(name, shape, scale_shape)
+        refuse_odd_blocks(name, shape, scale_shape)
     along_k = block or _block_along(name, k, k_scales, 32)
     across = _block_along(name, outer, outer_scales, 1)
     return form, scale_form._replace(dtype=dtype, block=(across, along_k) if side == "a" else (along_k, across))
+
+
+def _refuse_exchanged(*values: Any) -> None:
+    a, b, scale_a, scale_b = (_inspect("", value, "T")[1] for value in values)
+    if (scale_a[-2:], scale_b[-2:]) == ((1, b[-1]), (a[-2], 1)) and min(a[-2], b[-1]) > 1:
+        raise RollerError(
+            "scale_a is 1 x N and scale_b is M x 1: exchange them or, if those blocks are meant, pass block="
+        )
 
 
 def _declare(cmd: Command, name: str, form: _Form) -> Tag:
@@ -156,6 +171,8 @@ def program_for(
         _operand_forms("a", a, scale_a, block),
         _operand_forms("b", b, scale_b, block),
     )
+    if not block and scales_a and scales_b and scales_a.block and scales_b.block:
+        _refuse_exchanged(a, b, scale_a, scale_b)
     result = _Form(data_type(out_dtype or FP32)) if out is None else _inspect("out", out, "T")[0]
     if out_dtype is not None and result.dtype is not data_type(out_dtype):
         raise RollerError(f"out holds {result.dtype}, but out_dtype is {data_type(out_dtype)}: leave out one of them")

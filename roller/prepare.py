@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from roller.data import Packed, as_packed, preSwizzle
+from roller.data.quantizing import beside_matrix
 from roller.data.tracing import untraced
 from roller.lowering import prepared, targets
 from roller.ops.errors import RollerError
@@ -32,7 +33,7 @@ def prepare(b: Any, scale_b: Any = None, target: str | None = None) -> tuple[Pac
     data = preSwizzle(weights, data_layout)
     if scale_b is None:
         return data, None
-    scales = as_packed(scale_b, None, "N", "scale_b")
+    scales = beside_matrix(as_packed(scale_b, None, "N", "scale_b"))
     if len(scales.shape) < 2 or not 0 <= scales.shape[-2] <= weights.shape[-2] or scales.shape[-1] > weights.shape[-1]:
         raise RollerError(f"b is {weights.shape}, so scale_b must be K/block x N, not {scales.shape}")
     return data, preSwizzle(scales.view(E8M0) if scales.dtype is UINT8 else scales, scale_layout)

@@ -150,12 +150,15 @@ class Work:
 def _work_on(command: "Command", written: dict[str, Any]) -> Work:
     """The options are its sizes by name, its target and kernel parameters."""
     from roller.lowering.parameters import Parameters
-    from roller.ops.dimensions import Dimensions
+    from roller.ops.dimensions import DEFAULT_SIZES, Dimensions
+    from roller.ops.errors import RollerError
     from roller.problem import GEMMProblem, read_value
 
     values = {name: read_value(value) for name, value in written.items()}
     names = {name.lower(): name for name in (*"MNK", *Dimensions(command, {}).free_sizes)}
     sizes = {names[name.lower()]: values.pop(name) for name in written if name.lower() in names}
+    for name in values.keys() & DEFAULT_SIZES.keys():
+        raise RollerError(f"this Command has no {name}: its sizes are {', '.join(names.values())}")
     parameters = GEMMProblem.spelled(values)
     target = parameters.pop("arch", None)
     Parameters.of(**parameters)  # refuses the fields of a GEMM

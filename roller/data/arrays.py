@@ -35,9 +35,19 @@ def is_column_major(x: Any) -> bool:
     return len(strides) > 1 and min(x.shape[-2:]) > 1 and 0 < strides[-2] < strides[-1]
 
 
+def refuse_wrapper(kind: type) -> None:
+    """A torch subclass that stands for other tensors has no memory of its own."""
+    if hasattr(kind, "__tensor_flatten__"):
+        raise RollerError(
+            f"a {kind.__name__} wraps other tensors: pass those, such as torchao's .qdata and .scale, or a "
+            "DTensor's .to_local()"
+        )
+
+
 def host_array(x: Any, what: str) -> tuple[NDArray[Any], DataType]:
     """`x` as a NumPy array in native byte order, copied only if need be, and its type. torch's fp4 stays bytes."""
     if is_torch(x):
+        refuse_wrapper(type(x))
         torch, dtype = sys.modules["torch"], storage_type(x.dtype)
         if x.layout is not torch.strided:
             raise RollerError(f"{what} is a {x.layout} tensor: make it dense with .to_dense()")

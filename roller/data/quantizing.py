@@ -25,7 +25,7 @@ from roller.ops.quantization import (
     check_block,
     check_format,
     quantize_codes,
-    refuse_transposed,
+    refuse_odd_blocks,
     scale_shape,
     spread,
 )
@@ -146,6 +146,11 @@ def _quantize_lines(
             output[top : top + len(part), : part.shape[1]] = part
 
 
+def beside_matrix(scales: Packed) -> Packed:
+    """A tensor's single scale, which checkpoints store with one axis or none, as 1 x 1."""
+    return Packed(scales.data, (1, 1), scales.dtype, scales.layout) if scales.shape in ((), (1,)) else scales
+
+
 @untraced
 def dequantize(
     elements: Any, scales: Any, axis: int | None = None, block: int | None = None, dtype: object = "fp32"
@@ -160,6 +165,7 @@ def dequantize(
     scale_type = as_scale_type(factors.dtype)
     if not (data.dtype.is_float and scale_type.is_float):
         raise RollerError(f"elements and scales must be floats, not {data.dtype} and {scale_type}")
+    factors = beside_matrix(factors) if data.ndim == 2 else factors
     blocks = _blocks(data.shape, factors.shape, axis, block)
     wanted = storage_type(dtype)
     if data.on_device or factors.on_device:
@@ -191,7 +197,7 @@ def _blocks(shape: tuple[int, ...], scales: tuple[int, ...], axis: int | None, b
             return block_shape(along, length)
     are_matrices = len(shape) == len(scales) > 1 and shape[:-2] == scales[:-2]
     if are_matrices and not block:
-        refuse_transposed("scales", shape, scales)
+        refuse_odd_blocks("scales", shape, scales)
     for along in axes if are_matrices else ():
         rows, cols = lengths = [block_length(shape[x], scales[x], (x == along and block) or 1) for x in (-2, -1)]
         if rows and cols and (lengths[along] == block if block else lengths[along] != 1):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from roller.data.arrays import refuse_wrapper
 from roller.ops.errors import RollerError
 from roller.ops.types import BF16, UINT8, DataType
 from roller.runtime import dlpack
@@ -133,6 +134,7 @@ torch_types: set[type] = set()  # those met so far: Tensor, Parameter, ...
 @functools.cache
 def _library_for(kind: type) -> Library:
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        refuse_wrapper(kind)
         torch_types.add(kind)
         return _Torch(torch)
     if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):

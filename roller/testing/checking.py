@@ -50,7 +50,7 @@ def check(
     if isinstance(subject, Program) and (target or parameters):
         raise RollerError("a program has its target and parameters already; pass its Command to choose others")
     pinned = subject.pinned_sizes if isinstance(subject, Program) else None
-    sizes = DEFAULT_SIZES | named_sizes(sizes or {}) if sizes is not None or pinned is None else pinned
+    sizes = (DEFAULT_SIZES if pinned is None else pinned) | named_sizes(sizes or {})
     cmd = subject.command if isinstance(subject, Program) else subject
     if not isinstance(cmd, Command):
         raise RollerError(f"check takes a Command or a program, not {subject!r:.100}")

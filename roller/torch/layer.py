@@ -10,13 +10,14 @@ import torch
 
 from roller.data import Packed, as_packed, dequantize, in_layout, quantize
 from roller.data.packed import stored_size
+from roller.data.quantizing import beside_matrix
 from roller.data.tracing import is_being_traced
 from roller.ops.errors import RollerError
 from roller.ops.layout import Layout
-from roller.ops.quantization import block_length, check_format
+from roller.ops.quantization import block_length, check_format, refuse_odd_blocks
 from roller.ops.types import E8M0, data_type
 from roller.prepare import prepare
-from roller.torch.linear import eager_linear, layer_form, layer_format, linear_operator
+from roller.torch.linear import block_of, eager_linear, layer_form, layer_format, linear_operator
 from roller.torch.operators import describe, described, torch_type
 
 FORMAT_VERSION = 1
@@ -62,24 +63,36 @@ class MXLinear(torch.nn.Module):
     """`torch.nn.Linear` for inference, with block-scaled weights. Its output has its input's type, or autocast's.
 
     `weight` and `scales` are Packed of in_features x out_features, as `roller.matmul` takes them, in any layout. With
-    `activations`, such as "fp8", the input is quantised to that MX type at each call.
+    `activations`, such as "fp8", the input is quantised to that MX type at each call. `block` confirms the scales'
+    block length along the inputs, where their shape leaves doubt.
     """
 
     weight: torch.Tensor
     weight_scale: torch.Tensor
     bias: torch.Tensor | None
 
-    def __init__(self, weight: Packed, scales: Packed, bias: Any = None, activations: str | None = None) -> None:
+    def __init__(
+        self, weight: Packed, scales: Packed, bias: Any = None, activations: str | None = None, block: int | None = None
+    ) -> None:
         super().__init__()
         bias = None if bias is None else _values_as_tensor(bias, "the bias")
         if not isinstance(weight, Packed) or not isinstance(scales, Packed) or weight.ndim != 2:
             raise RollerError("MXLinear takes two Packed matrices; MXLinear.from_linear makes them from a layer")
         if bias is not None and tuple(bias.shape) != weight.shape[1:]:
             raise RollerError(f"the bias has shape {tuple(bias.shape)}, but there are {weight.shape[1]} outputs")
+        scales = beside_matrix(scales)
+        if block is None and scales.ndim == 2:
+            refuse_odd_blocks("scales", weight.shape, scales.shape)
         self.register_buffer("weight", _as_tensor(weight))
         self.register_buffer("weight_scale", _as_tensor(scales))
         self.register_buffer("bias", bias)
         self._set_format(describe(weight), describe(scales), activations)
+        if block is not None and len(scales) > 1 and block != self._block:
+            raise RollerError(f"block is {block!r:.100}, but the scales' shape gives blocks of {self._block} inputs")
+
+    @property
+    def _block(self) -> int | None:
+        return block_of(*layer_format(self._form)[:2])
 
     def _set_format(self, weight: str, scales: str, activations: str | None) -> None:
         if activations:
@@ -132,7 +145,8 @@ class MXLinear(torch.nn.Module):
     def dequantized(self) -> torch.Tensor:
         """The weights' values in fp32, out_features x in_features as in `torch.nn.Linear`."""
         weight, scales = (packed.to("cpu") for packed in self.packed())
-        return torch.tensor(dequantize(weight, scales, axis=0), dtype=torch.float32, device=self.weight.device).T
+        values = dequantize(weight, scales, axis=0, block=self._block)
+        return torch.tensor(values, dtype=torch.float32, device=self.weight.device).T
 
     def shard(self, rank: int, ranks: int, dim: int = 0) -> "MXLinear":
         """One of equal parts, cut along the outputs (`dim` 0: concatenate the results) or the inputs (1: add them)."""
@@ -152,7 +166,8 @@ class MXLinear(torch.nn.Module):
         blocks = slice(None) if is_whole else blocks
         part = (weight[values], scales[blocks]) if dim else (weight[:, values], scales[:, blocks])
         bias = None if self.bias is None or (dim and rank) else self.bias[slice(None) if dim else values].clone()
-        return MXLinear(part[0].copy(), part[1].copy(), bias, self.activations)
+        weight, scales = (each.copy() for each in part)
+        return MXLinear(weight, scales, bias, self.activations, block_length(len(weight), len(scales), 32))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = input
@@ -183,8 +198,12 @@ class MXLinear(torch.nn.Module):
         state = {key: _values_as_tensor(x, key) if isinstance(x, Packed) else x for key, x in state_dict.items()}
         names = [prefix + name for name in (_FORMAT_KEY, "weight", "weight_scale")]
         if absent := [name for name in names if name not in state]:
-            if len(absent) < len(names):
-                raise RollerError(f"the state_dict lacks {absent[0]}: an MXLinear loads only what an MXLinear saved")
+            if not set(names[1:]) <= set(absent):
+                raise RollerError(
+                    f"the state_dict lacks {absent[0]}: an MXLinear loads only what an MXLinear saved, all in one "
+                    "state_dict, so merge a checkpoint's shards first"
+                )
+            state.pop(names[0], None)  # all that is saved of a layer that is tied to another
         else:
             self._adopt(prefix, *(state[name] for name in names))
             del state[names[0]]

@@ -10,6 +10,7 @@ import torch
 
 from roller.matmul import ARGUMENT_NAMES, program_for
 from roller.ops.errors import RollerError
+from roller.ops.quantization import block_length
 from roller.ops.types import data_type
 from roller.runtime.plan import Plans, sign
 from roller.torch.operators import Stored, described, register
@@ -27,6 +28,12 @@ def layer_form(weight: str, scales: str, activations: str | None) -> str:
 def layer_format(form: str) -> tuple[Stored, Stored, str | None]:
     weight, scales, activations = json.loads(unquote(form))
     return described(weight), described(scales), activations
+
+
+def block_of(weight: Stored, scales: Stored) -> int | None:
+    """Along the inputs, unless each scale is for whole outputs. A layer's blocks were checked when it was made."""
+    (k, n), (*_, along, across) = weight.shape, (1, 1, *scales.shape)
+    return None if along == 1 and across in (1, n) else block_length(k, along, 32)
 
 
 def _output_shape(x: torch.Tensor, form: str) -> tuple[int, ...]:
@@ -51,7 +58,8 @@ def eager_linear(
         rows = x.view(math.prod(shape[:-1]), x.shape[-1])
         values = (rows, weight_form.around(weight), scales_form.around(scales), *given[3:])
         arguments = dict(zip(("A", "B", "scaleB", "C", "beta"), values, strict=False))
-        program = program_for([arguments.get(name) for name in ARGUMENT_NAMES], x.dtype, quantize_a=activations)
+        settings: dict[str, Any] = {"block": block_of(weight_form, scales_form), "quantize_a": activations}
+        program = program_for([arguments.get(name) for name in ARGUMENT_NAMES], x.dtype, **settings)
         if words is None or (plan := program.plan(arguments, list(arguments))) is None:
             program(**arguments, D=(result := x.new_empty(len(rows), shape[-1])))
             return result.view(shape)

@@ -217,13 +217,36 @@ def test_scales_the_wrong_way_round_are_refused(k, n, scales):
         lambda: roller.matmul(w.T, x.T, right),
         lambda: roller.dequantize(w, right.T),
     ):
-        with pytest.raises(RollerError, match="looks transposed"):
+        with pytest.raises(RollerError, match="is it transposed"):
             call()
 
 
 def test_scales_that_only_look_transposed_are_taken_with_their_block():
     x, w = np.ones((2, 128), ml_dtypes.float8_e4m3fn), np.ones((128, 16), ml_dtypes.float8_e4m3fn)
     assert (roller.matmul(x, w, None, np.arange(16, dtype=np.float32)[:, None], block=8) == 8 * 120).all()
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "scale_a", "scale_b", "complaint"),
+    [
+        ((4, 1, 128), (4, 128, 8), None, np.ones((4, 1), np.float32), "three axes"),
+        ((4, 1, 128), (4, 128, 8), None, np.ones((4, 8), np.float32), "three axes"),
+        ((16, 512), (512, 64), np.ones((1, 64), np.float32), np.ones((16, 1), np.float32), "exchange them"),
+        ((2, 512), (512, 8), np.ones((2, 1), np.int32), None, "holds int32"),
+        ((1, 64), (64, 2304), None, np.ones((1, 3), np.float32), "would be 64 x 1024"),
+        ((1, 2304), (2304, 8), None, np.ones((3, 8), np.float32), "would be 1024 x 1"),
+    ],
+)
+def test_misplaced_scales_are_refused(a, b, scale_a, scale_b, complaint):
+    with pytest.raises(RollerError, match=complaint):
+        roller.matmul(np.ones(a, ml_dtypes.float8_e4m3fn), np.ones(b, ml_dtypes.float8_e4m3fn), scale_a, scale_b)
+
+
+def test_a_batch_may_share_scales_or_have_its_own():
+    a, b = np.ones((4, 1, 128), ml_dtypes.float8_e4m3fn), np.ones((4, 128, 8), ml_dtypes.float8_e4m3fn)
+    scales = np.float32([[1], [2], [3], [4]]).repeat(8, 1)
+    assert roller.matmul(a, b, None, scales[:, None])[:, 0, 0].tolist() == [128, 256, 384, 512]
+    assert (roller.matmul(a, b, None, scales[None]) == 320).all()
 
 
 def test_an_output_is_written_through_or_refused(tmp_path):

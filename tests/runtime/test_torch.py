@@ -4,6 +4,7 @@ import copy
 import itertools
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -258,3 +259,42 @@ def test_after_the_manuals_warm_up_no_number_of_rows_compiles(linear, activation
     whole = layer(x)
     for rows in range(2, len(x), 5):
         torch.testing.assert_close(layer(x[:rows]), whole[:rows])
+
+
+def stored(array):
+    return roller.Packed(array, array.shape, array.dtype)
+
+
+def test_blocks_that_look_transposed_are_confirmed_once():
+    weight, scales = stored(np.ones((1024, 16), ml_dtypes.float8_e4m3fn)), stored(np.ones((8, 1), np.float32))
+    part = MXLinear(weight, scales).shard(0, 2)  # 8 outputs, and 8 scales along the inputs
+    with pytest.raises(RollerError, match="pass block="):
+        MXLinear(*part.packed())
+    with pytest.raises(RollerError, match="blocks of 128 inputs"):
+        MXLinear(*part.packed(), block=32)
+    for each in (part, MXLinear(*part.packed(), block=128)):
+        assert (each(torch.ones(1, 1024)) == 1024).all() and (each.dequantized() == 1).all()
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_a_tensors_single_scale_has_any_shape(shape):
+    weight, scale = np.ones((64, 16), ml_dtypes.float8_e4m3fn), np.full(shape, 0.5, np.float32)
+    assert (roller.dequantize(weight, scale) == 0.5).all()
+    for parts in ((stored(weight), stored(scale)), roller.prepare(weight, scale)):
+        part = MXLinear(*parts).shard(1, 2)
+        assert (part(torch.ones(1, 64)) == 32).all() and (part.dequantized() == 0.5).all()
+
+
+def test_tied_layers_load(layer, x, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    other = MXLinear.from_linear(torch.nn.Linear(128, 32, dtype=torch.bfloat16), "fp8")
+    safetensors.save_model(torch.nn.Sequential(layer, layer), tmp_path / "file")
+    safetensors.load_model(torch.nn.Sequential(other, other), tmp_path / "file")
+    assert torch.equal(other(x), layer(x))
+
+
+def test_a_tensor_that_wraps_others_is_refused():
+    wrapper = torch.nested.as_nested_tensor([torch.ones(2, 32)], layout=torch.jagged)
+    for call in (lambda: roller.quantize(wrapper, "fp4"), lambda: roller.matmul(wrapper, torch.ones(32, 8))):
+        with pytest.raises(RollerError, match="wraps other tensors"):
+            call()
