@@ -165,7 +165,8 @@ class Bounds:
             elements = self.reference.values[tag]
             self._dequantised[tag] = factors.map(lambda factor: elements * factor)
             return Interval(elements, elements)
-        options = [(op.type.round(end / np.where(f > 0, f, np.inf)), f) for end in source for f in factors]
+        least = np.clip(op.scale_type.decode(int(op.scale_type is not E8M0)), *factors)  # above a lowest scale of 0
+        options = [(op.type.round(end / np.where(f > 0, f, np.inf)), f) for end in source for f in (*factors, least)]
         near = hull(*(element * factor for element, factor in options))
         loss = factors.high * 2.0 ** (op.type.max_exponent - op.type.mantissa_bits + 1)  # at most, under any scale
         no_scale_between = factors.high <= factors.low * (2 if op.scale_type is E8M0 else 1)

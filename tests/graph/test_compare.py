@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from roller.ops import Command, T_Execute, T_Mul, T_Store_Tiled, Tensor, gelu, relu, sigmoid, silu, tanh
+from roller.ops import BlockQuantize, Command, T_Execute, T_Mul, T_Store_Tiled, Tensor, gelu, relu, sigmoid, silu, tanh
 from roller.ops.reference import Reference
 from roller.ops.types import FP32
 from roller.testing import assert_close, assert_product_close, make_inputs, random_command
 from roller.testing.bounds import Bounds
-from roller.testing.compare import outside
+from roller.testing.compare import mismatches, outside
 from tests.graph.graphs import gemm, mlp, mx_gemm
 
 SIZES = {"M": 33, "N": 38, "K": 96}
@@ -68,6 +68,16 @@ def test_one_wrong_element_fails_after_a_quantised_intermediate():
     y[3, 4] *= 1.02
     with pytest.raises(AssertionError, match="1 of"):
         assert_close(y, mlp(), inputs)
+
+
+def test_a_block_whose_scale_may_be_zero_may_take_any_small_one():
+    cmd = Command()
+    y = cmd.add(T_Mul(cmd.add(Tensor("A")), cmd.add(Tensor("B")), acc="bf16"))
+    cmd.add(T_Store_Tiled(cmd.add(BlockQuantize(y, "fp8", (1, 16), "e4m3")), cmd.add(Tensor("Q", "fp8"))))
+    inputs = {"A": np.ones((1, 3), np.float32), "B": np.zeros((3, 16), np.float32)}
+    inputs["B"][:, :2] = [[1024, 64], [-1024, -64], [0, -0.5]]
+    bounds = Bounds(Reference(cmd, inputs))
+    assert not mismatches(bounds, {"Q": cmd.evaluate(**inputs)})
 
 
 def test_nan_must_be_where_the_reference_has_it():
