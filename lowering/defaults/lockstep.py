@@ -19,6 +19,7 @@ _OTHER_WAVES = ((4, 2), (4, 1), (2, 1), (1, 2), (1, 1))  # for tiles that the us
 _LINE_BYTES = 128  # of the caches
 _MOST_LOADS_IN_A_LINE = 32
 _OTHER_REGISTERS = 40
+_MANY_SUMS = 256
 
 
 def lockstep_candidates(
@@ -138,6 +139,8 @@ def _depth(job: Job, target: Target, instruction: MatrixInstruction, tile: Param
     least = instruction.shape[2] * sharers
     depth = 1 << (_LINE_BYTES * 8 // narrowest).bit_length() - 1
     depth = min(depth, FACTOR_BLOCK) if job.products[0].factor else depth
+    if len(job.products) > 2 and sums > _MANY_SUMS:  # a longer step of so many multiplies takes LLVM half a minute
+        depth = min(depth, _LINE_BYTES // 2)
     # Where K may end within a vector, loads are narrower, and a step of the usual depth would have very many.
     depth = max(min(depth, _MOST_LOADS_IN_A_LINE * (known_factor(job.size("k")) or depth)), least)
     while depth > least and not fits(depth):
