@@ -31,7 +31,7 @@ from roller.lowering.terms import Term
 from roller.ops import elementwise as xops
 from roller.ops import operations as ops
 from roller.ops import random_numbers
-from roller.ops.expr import Index, known_factor, lookup, maximum, minimum, variables
+from roller.ops.expr import Index, known_factor, maximum, minimum, variables
 from roller.ops.rules import FLOAT_ONLY, arithmetic_type
 from roller.ops.types import BOOL, FP32, INT32, UINT32
 
@@ -86,7 +86,7 @@ class Fusion:
         writes = tuple(map(self._write, self.outputs))
         groups = None
         if self.groups is not None:
-            groups = (self._table(self.groups).table, maximum(self.symbols.make("cols", self.groups) - 1, 0))
+            groups = (self._table(self.groups), maximum(self.symbols.make("cols", self.groups) - 1, 0))
         name = "gemm" if self.products else "map"
         return Job(
             name, tuple(sorted(self.sizes.items())), writes, self.parameters, groups, tables=tuple(self.tables.values())
@@ -119,7 +119,7 @@ class Fusion:
 
     def _looked_up(self, index: int, position: Index) -> Index:
         table = self._table(index)
-        return lookup(table.table, table.address(0, 0, minimum(position, maximum(table.cols - 1, 0))))
+        return table.entry(minimum(position, maximum(table.cols - 1, 0)))
 
     def _broadcast(self, operand: int, user: int, at: At) -> At:
         """The operand's element that meets the user's. Rows that are grouped take the batch entry of their group."""

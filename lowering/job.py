@@ -8,7 +8,7 @@ from math import gcd
 from typing import Any
 
 from roller.lowering.parameters import Parameters
-from roller.ops.expr import Expr, Index, evaluate, known_factor, round_up, var, variables
+from roller.ops.expr import Expr, Index, evaluate, known_factor, lookup, round_up, var, variables
 from roller.ops.layout import Layout
 from roller.ops.transforms import Edge, Join, Pad, walk
 from roller.ops.types import DataType
@@ -75,6 +75,10 @@ class Memory:
     def table(self) -> Expr:
         """The variable that stands for this tensor in a `lookup`. Entries beyond any size read as the largest."""
         return var(f"{self.label}[]", 2**31)
+
+    def entry(self, col: Index) -> Index:
+        """The integer in this column of a tensor of one row."""
+        return lookup(self.table, self.address(0, 0, col))
 
     def padded(self, dimension: str) -> Index:
         """How far "row" or "col" may run and stay within the tensor's memory."""
@@ -223,7 +227,7 @@ class Job:
     sizes: tuple[tuple[str, Index], ...]  # of each axis in use
     writes: tuple[Write, ...]
     parameters: Parameters = field(default_factory=Parameters)
-    groups: tuple[Expr, Index] | None = None  # the table of row offsets, and how many groups there are
+    groups: tuple[Memory, Index] | None = None  # the row offsets, and how many groups there are
     guard: Index = 1  # the job runs where this is not 0
     tables: tuple[Memory, ...] = ()  # the integer tensors that its index expressions look up
     workspaces: tuple[Workspace, ...] = ()  # that it is the first to write

@@ -56,7 +56,9 @@ class _Translator:
                 register = result("position")
                 axes = tuple(axis for axis in AXES if axis in variables(index))
                 self.kernel.coordinates.connect(Formula(str(index), axes, (index,)), axes, [register.name])
-                return Copy(View(None, register.name, tuple((a, self.limit(a)) for a in axes)), register, frame)
+                return Copy(
+                    View(None, register.name, tuple((a, self.limit(a)) for a in axes if a != "b")), register, frame
+                )
             case values.Apply():
                 arguments = tuple(self.operand(x, frame) for x in value.operands)
                 return Compute(result(value.op), value.op, arguments)

@@ -7,7 +7,7 @@ from roller.lowering.control import Body, If, Let, Loop, Node
 from roller.lowering.kernel_graph import WORKGROUP, KernelGraph
 from roller.lowering.passes.stream_k import share_k, splits_k
 from roller.lowering.symbols import UNITS
-from roller.ops.expr import Index, ceil_div, highest, lookup, maximum, minimum, var
+from roller.ops.expr import Index, ceil_div, highest, maximum, minimum, var
 from roller.ops.transforms import Formula, Split
 
 _GROUPS_AT_ONCE = 8  # whose offsets are loaded together
@@ -85,9 +85,7 @@ def _within_group(kernel: KernelGraph, body: Body) -> Body:
     run, seen = kernel.declare("groups.run", groups), kernel.declare("tiles_before", 2**30)
     edges = [kernel.declare(f"groups.edge{i}", highest(rows) + 1) for i in range(_GROUPS_AT_ONCE + 1)]
     first = run * _GROUPS_AT_ONCE
-    search: list[Node] = [
-        Let(x, minimum(lookup(offsets, minimum(first + i, groups)), rows)) for i, x in enumerate(edges)
-    ]
+    search: list[Node] = [Let(x, minimum(offsets.entry(minimum(first + i, groups)), rows)) for i, x in enumerate(edges)]
     for i, (low, high) in enumerate(pairwise(edges)):
         found = (Let(batch, first + i), Let(start, low), Let(end, high), Let(tile, slot - seen))
         search += [If((seen, slot + 1), found), Let(seen, seen + ceil_div(maximum(high - low, 0), kernel.tile("m")))]

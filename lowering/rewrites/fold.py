@@ -30,7 +30,7 @@ from roller.lowering.rewrites.survey import BLOCK, Flags, surveying
 from roller.lowering.rewrites.widen import allowed
 from roller.lowering.target import Target
 from roller.lowering.terms import Term, power_of_two
-from roller.ops.expr import Index, lookup, minimum
+from roller.ops.expr import Index, minimum
 from roller.ops.layout import Layout
 from roller.ops.types import BF6, BF8, BF8_FNUZ, E8M0, FP4, FP6, FP8, FP8_FNUZ, FP16, FP32, INT8, INT32, DataType
 
@@ -125,7 +125,7 @@ def fold(job: Job, windows: tuple[Window, ...]) -> Folded:
 
 def _guards(flags: Memory, count: int) -> tuple[Index, ...]:
     """A way runs if the flag before its own is up, and its own is down."""
-    is_up: list[Index] = [1, *(minimum(lookup(flags.table, number), 1) for number in range(count)), 0]
+    is_up: list[Index] = [1, *(minimum(flags.entry(number), 1) for number in range(count)), 0]
     return tuple(before * (1 - own) for before, own in pairwise(is_up))
 
 

@@ -240,6 +240,27 @@ def test_batches_of_one_are_shared(target, of_a, of_b, of_c):
     check(cmd, target, sizes=sizes)
 
 
+@pytest.mark.parametrize("layout", [None, (4, 4)])
+def test_offsets_are_read_where_they_lie(target, layout):
+    cmd = Command()
+    offsets = cmd.add(Tensor("offsets", "int32", "N"))
+    offsets = cmd.add(ops.SubTileTranspose(offsets, layout)) if layout else offsets
+    store(cmd, cmd.add(T_Mul(cmd.add(Tensor("A")), cmd.add(Tensor("B", batch=True)), groups=offsets)))
+    given = np.int32([[0, 0, 2, 0, 4, 0]])[:, ::2]
+    inputs = {"A": np.ones((4, 1), np.float32), "B": np.float32([1, 2]).reshape(2, 1, 1)}
+    inputs["offsets"] = roller.preSwizzle(given, cmd.layout("offsets")) if layout else given
+    assert roller.compile(cmd, target)(**inputs).ravel().tolist() == [1, 1, 2, 2]
+
+
+def test_each_group_draws_its_own_random_numbers(target):
+    cmd = Command()
+    b, offsets = operand(cmd, "B", "bf16", "N", batch=True), cmd.add(Tensor("offsets", "int32"))
+    y = cmd.add(T_Mul(operand(cmd, "A", "bf16", "T"), b, groups=offsets))
+    seeds = cmd.add(ops.E_RandomNumber(cmd.add(ops.RandomNumberGenerator(7))))
+    store(cmd, y + cmd.add(ops.E_StochasticRoundingCvt(cmd.add(Tensor("bias", batch=True)), seeds, "fp4")))
+    check(cmd, target, sizes={"M": 8, "N": 16, "K": 32, "groups": 2}, inputs={"offsets": np.int32([0, 4, 8])})
+
+
 def test_empty_groups(target):
     cmd = Command()
     a, b = cmd.add(Tensor("A", "fp16")), cmd.add(Tensor("B", "fp16", "N", batch=True))
