@@ -15,6 +15,7 @@ from roller.ops import elementwise as xops
 from roller.ops import operations as ops
 from roller.ops.expr import variables
 from roller.ops.layout import Layout
+from roller.ops.shapes import zero_factor, zero_tags
 
 
 def cut(command: Command, call: Call, symbols: Symbols, parameters: Parameters) -> list[Job]:
@@ -83,7 +84,8 @@ class Cutter:
             job = Fusion(self, outputs, row_granule=128).job()
         self.jobs.append(replace(job, name=f"{job.name}{len(self.jobs)}", workspaces=workspaces))
         for output in outputs:
-            if output.rows is None and output.memory.dtype is self.command.dtype(output.value):
+            is_matrix = self.call.shapes[output.value]  # a single number may have gone to an empty Tensor
+            if is_matrix and output.rows is None and output.memory.dtype is self.command.dtype(output.value):
                 self.stored.setdefault(output.value, output.memory)
 
     def materialise(self, tag: int, by_columns: bool) -> Memory:
@@ -96,7 +98,8 @@ class Cutter:
             for value in (space, space + 1) if quantizes else (tag,):
                 rows, cols, batches = (self.symbols.make(kind, value) for kind in ("rows", "cols", "batch"))
                 layout = Layout().T if by_columns else Layout()
-                memory = Memory.temporary(f"value{value}", self.command.dtype(value), layout, rows, cols)
+                label = f"value{value}" + "_by_columns" * by_columns  # this job may first need the other order
+                memory = Memory.temporary(label, self.command.dtype(value), layout, rows, cols)
                 workspaces.append(Workspace(memory, batches))
                 outputs.append(Output(value, memory, space))
             self.add_job(outputs, tuple(workspaces))
@@ -115,10 +118,13 @@ class Cutter:
     def needed_when(self) -> dict[int, Value | None]:
         """For each tag, a test of the Scalars that fails only if nothing needs it; None if something always does."""
         needs: dict[int, Term | None] = dict.fromkeys(self.command.stores.values())
+        zeros = zero_tags(self.command, dict.fromkeys(self.command.scalars, 1))
         for tag in reversed(self.command.live()):
             op, need = self.command.operations[tag], needs.get(tag)
             if not isinstance(op, ops.T_Execute | ops.Load | ops.SubTileTranspose):
                 need = None
+            if tag not in needs or zero_factor(self.command, op, zeros) is not None:  # nothing is read through it
+                continue
             for test in self.zero_test(op).values():
                 need = test if need is None else need & test
             for operand in map(int, op.operands):

@@ -118,6 +118,8 @@ class Fusion:
         return self.tables.setdefault(source := self.command.source(tag), self.cutter.tensor(source))
 
     def _looked_up(self, index: int, position: Index) -> Index:
+        if not self.shape(index).col:  # the axis is empty, but a lookup would still be made
+            return position
         table = self._table(index)
         return table.entry(minimum(position, maximum(table.cols - 1, 0)))
 

@@ -32,6 +32,10 @@ class Memory:
     batch_stride: Index = 0
     alignment: int = 16
 
+    def __repr__(self) -> str:
+        """Digests and cache keys are made of it, so it has the layout's steps: two layouts may share a name."""
+        return f"Memory{(*(getattr(self, f.name) for f in fields(self)), self.layout.chain)}"
+
     @classmethod
     def temporary(cls, label: str, dtype: DataType, layout: Layout, rows: Index, cols: Index) -> "Memory":
         """One that the runtime owns. Its rows start on whole lines, and its name cannot be a user's."""

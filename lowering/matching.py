@@ -1,6 +1,5 @@
 """Which matrix instructions hold a product's operands exactly."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -62,9 +61,14 @@ def holds_widened(instruction: MatrixInstruction, dtype: DataType, side: Side) -
     return largest <= dtype.largest and least >= dtype.min_exponent - dtype.mantissa_bits and keeps_specials
 
 
-def takes_both(instruction: MatrixInstruction, own: Sequence[Side]) -> bool:
-    """Whether it has the types and scales of the operands that give its rows and its columns."""
-    return instruction.types == tuple(x.data.dtype for x in own) and all(takes_scales(instruction, x) for x in own)
+def takes_all(instruction: MatrixInstruction, job: Job, swapped: bool) -> bool:
+    """Whether it has the types and scales of the operands that give its rows and its columns, in every product."""
+    pairs = (sides(product)[:: -1 if swapped else 1] for product in job.products)
+    return all(
+        x.data.dtype is dtype and takes_scales(instruction, x)
+        for own in pairs
+        for x, dtype in zip(own, instruction.types, strict=True)
+    )
 
 
 def shape_in(instruction: MatrixInstruction, swapped: bool) -> tuple[int, int, int]:
@@ -83,10 +87,9 @@ def instruction_of(job: Job, target: Target) -> MatrixInstruction:
     """The one that a job's completed parameters name, once its operands are of types that the unit takes."""
     parameters, product = job.parameters, job.products[0]
     swapped = bool(parameters.swap_operands)
-    own = sides(product)[:: -1 if swapped else 1]
     for instruction in target.matrix:
         fits = shape_in(instruction, swapped) == (parameters.wave_m, parameters.wave_n, parameters.wave_k)
-        if fits and takes_both(instruction, own):
+        if fits and takes_all(instruction, job, swapped):
             return as_used_by(product, instruction.summing_in(product.dtype))
     raise RollerError(
         f"{target.name} has no matrix instruction for {product.a.dtype} x {product.b.dtype} with {parameters}"

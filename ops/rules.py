@@ -52,7 +52,9 @@ def value_of(cmd: Command, op: ops.Operation) -> Value:
         case ops.Load() | ops.SubTileTranspose():
             _require(cmd, op.source, ops.Tensor, "its source must be a Tensor")
         case ops.ScalesOf():
-            return replace(cmd.values[op.source], dtype=vars(cmd.operations[op.source])["scale_type"])
+            quantize, source = vars(cmd.operations[op.source]), cmd.values[op.source]
+            groups = source.groups if quantize["block"][0] == 1 else None  # offsets count rows, not blocks
+            return replace(source, dtype=quantize["scale_type"], groups=groups)
         case ops.Store():
             return _store(cmd, op)
         case ops.BlockScale():

@@ -81,7 +81,7 @@ def _runs_across_k(read: Read) -> bool:
 
 def _is_wanted(job: Job, target: Target, instruction: MatrixInstruction) -> bool:
     """The first instruction that takes the operands is the default. Others serve where parameters call for them."""
-    asked, own = job.parameters, sides(job.products[0])
+    asked, own = job.parameters, [side for product in job.products for side in sides(product)]
     if target.producer_waves and job.guard != 1:  # it shares a launch with waves that take roles
         return False
     if instruction.name == "fma":

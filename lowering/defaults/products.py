@@ -10,7 +10,7 @@ from roller.lowering.defaults.model import Candidate, Problem, factor_changes_by
 from roller.lowering.defaults.roles import role_candidates
 from roller.lowering.defaults.rules import objection
 from roller.lowering.job import Job
-from roller.lowering.matching import as_used_by, shape_in, sides, sums_held, takes_both
+from roller.lowering.matching import as_used_by, shape_in, sums_held, takes_all
 from roller.lowering.parameters import Parameters
 from roller.lowering.rewrites.widen import allowed
 from roller.lowering.symbols import UNITS, Symbols
@@ -72,9 +72,8 @@ def _instructions(job: Job, target: Target) -> Iterator[tuple[MatrixInstruction,
     """Each instruction that takes the job's operands, either way round, with the parameters that name it."""
     asked = job.parameters
     for swapped in (False, True) if asked.swap_operands is None else (asked.swap_operands,):
-        own = sides(job.products[0])[:: -1 if swapped else 1]
         given = replace(asked, swap_operands=swapped)
         for instruction in target.matrix:
-            if takes_both(instruction, own) and allowed(instruction, given):
+            if takes_all(instruction, job, swapped) and allowed(instruction, given):
                 m, n, k = shape_in(instruction, swapped)
                 yield as_used_by(job.products[0], instruction), given.completed(wave_m=m, wave_n=n, wave_k=k)
