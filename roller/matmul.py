@@ -140,15 +140,18 @@ def _program(
         for name, form in zip(ARGUMENT_NAMES, forms, strict=True)
         if form and name != "D"
     }
+    scales_result = any(x and not (x.block or x.is_number) for x in forms[2:4])  # a number then joins those scales
     for side, scales in zip("AB", forms[2:4], strict=True):
-        if scales and (scales.block or scales.is_number):
+        if scales and (scales.block or (scales.is_number and not scales_result)):
             tags[side] = cmd.add(BlockScale(tags[side], tags.pop(f"scale{side}"), scales.block))
     if quantized_a and quantized_a.block:
         elements = cmd.add(BlockQuantize(tags["A"], quantized_a.dtype, quantized_a.block))
         tags["A"] = cmd.add(BlockScale(elements, elements.scales, quantized_a.block))
     result = cmd.add(T_Mul(tags["A"], tags["B"]))
-    for factor in ("scaleA", "scaleB", "alpha"):
-        result = tags[factor] * result if factor in tags else result
+    if factors := [tags[name] for name in ("scaleA", "scaleB") if name in tags]:
+        result = math.prod(factors[1:], start=factors[0]) * result  # together first: one may be tiny, one huge
+    if "alpha" in tags:
+        result = tags["alpha"] * result
     if "C" in tags:
         result = result + tags["beta"] * tags["C"]
     assert forms[5]

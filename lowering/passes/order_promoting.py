@@ -49,11 +49,14 @@ def promoting(kernel: KernelGraph, loop: Loop, demand: Demand, batches: list[lis
 
     before: list[Node] = [If((loop.start, loop.stop), substitute((wait, *reads[0]), {"k.tile": loop.start}))]
     during: list[Sequence[Node]] = [()] * len(batches)
+    loaded = {register.name for load in loads for register, _ in load.writes}
+    # What is multiplied just as it was loaded would be overwritten by a load two steps ahead, before it is moved.
+    moves_loads = any(register.name in loaded for move in moves for register, _ in move.reads)
     takes_turns = False
     if looks_ahead and len(batches) > 1:
         first, second = _in_halves(early)
         during[-2:] = [ahead((next_wait, *first), loop.variable)], [ahead(second, loop.variable)]
-    elif looks_ahead and wait.ring.stages > 2 and len(loads) < len(early):
+    elif looks_ahead and wait.ring.stages > 2 and len(loads) < len(early) and not moves_loads:
         # A lone group cannot hide both a load and the work on it, so loads run two steps ahead. With no branch
         # around the work, ptxas puts it between the multiplies. Left alone, two warpgroups would fall into step.
         work, made = (x for x in early if not isinstance(x, Copy)), (use for move in moves for use in move.reads)

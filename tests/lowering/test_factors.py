@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import roller
-from roller.ops import BlockScale, Command, T_Store_Tiled, Tensor, silu
+from roller.ops import BlockScale, Command, SubTileTranspose, T_Store_Tiled, Tensor, silu
+from roller.prepare import layouts_for
 from roller.testing import assert_no_spills, check
 from tests.ptx.launch import interpreted
 
@@ -13,9 +14,10 @@ ROWS, SQUARES = (1, 128), (128, 128)
 pytestmark = pytest.mark.targets("gfx950", "gfx1201", "sm_90a")
 
 
-def scaled(cmd, name, dtype, block, scale_type="fp32"):
-    order = "T" if name == "A" else "N"
+def scaled(cmd, name, dtype, block, scale_type="fp32", stored=None):
+    order = "N" if name != "A" or stored == "by columns" else "T"
     data = cmd.add(Tensor(name, dtype, order))
+    data = cmd.add(SubTileTranspose(data, layouts_for("sm_90a", data.dtype)[0])) if stored == "prepared" else data
     if not block:
         return data
     scales = cmd.add(Tensor(f"scale{name}", scale_type, order))
@@ -39,6 +41,10 @@ CASES = [
     ({"b": ("fp8", ROWS)}, (70, 140, 272), {"accumulate": "fp32"}),
     ({"a": ("bf16", None), "b": ("fp4", ROWS, "bf16")}, (9, 140, 1056), {}),
     ({"a": ("fp4", (1, 32), "e8m0")}, (70, 140, 288), {}),
+    # Elements that go to the unit through registers, just as they were loaded.
+    ({"b": ("fp8", SQUARES, "fp32", "prepared")}, (16, 256, 512), {"swap_operands": True}),
+    ({"a": ("fp8", None), "b": ("fp8", SQUARES, "fp32", "prepared")}, (130, 256, 384), {}),
+    ({"a": ("fp8", ROWS, "fp32", "by columns")}, (256, 256, 384), {}),
 ]
 
 
@@ -63,6 +69,13 @@ def test_each_block_gets_its_own_scales_and_a_tiny_one_meets_a_huge_one(target):
     scale_b = np.float32([[2.0**120, 3 * 2.0**120], [2.0**-102, np.nan]])
     d = roller.matmul(ones, ones.T, scale_a, scale_b, target=target)
     np.testing.assert_array_equal(d, 128 * (np.float64(scale_a) @ scale_b).repeat(128, 1)[:, :130])
+
+
+def test_a_huge_scale_of_rows_meets_a_tiny_one_of_columns(target):
+    a = np.full((2, 1024), 256, ml_dtypes.float8_e4m3fn)
+    scales = np.full((2, 1), 2.0**103, np.float32), np.full((1, 2), 2.0**-103, np.float32)
+    for of_rows in (scales[0], 2.0**103, np.uint8(127 + 103)):
+        assert (roller.matmul(a, a.T, of_rows, scales[1], target=target) == 2**26).all()
 
 
 def test_parameters_that_suit_only_scaled_elements_get_those():
