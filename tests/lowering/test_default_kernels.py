@@ -4,6 +4,8 @@ import random
 import re
 from itertools import product
 
+import ml_dtypes
+import numpy as np
 import pytest
 
 import roller
@@ -11,6 +13,8 @@ from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.parameters import Parameters
 from roller.lowering.variant import TensorMap
 from roller.lowering.verify import verify_launch
+from roller.matmul import program_for
+from roller.testing import assert_no_spills
 from tests.lowering.gemms import as_prepared, gemm
 
 SCALED = [("mxfp4", "mxfp4"), ("bf16", "mxfp4"), ("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]
@@ -147,3 +151,10 @@ def test_few_rows_read_their_weights_in_long_runs_and_spill_nothing(a, b, is_pre
     values = tile["mac_n"] * tile["mac_k"] // program.variant.main.graphs[0].threads
     assert len(re.findall(r"\bld\.shared|\bldmatrix", program.assembly)) < values
     assert program.stats["spill_bytes"] == 0
+
+
+def test_matmul_with_a_scale_for_each_row_and_column_spills_nothing():
+    a, scales = np.zeros((8, 128), ml_dtypes.float8_e4m3fn), np.ones((8, 1), np.float32)
+    cmd = program_for((a, a.T, scales, scales.T, None, None, None, None), "bf16", "sm_90a").command
+    sizes = {"M": 4096, "N": 4096, "K": 4096, "scaleA": ("M", 1), "scaleB": (1, "N")}
+    assert_no_spills(roller.compile(cmd, "sm_90a", sizes=sizes))
