@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 
-def test_real_layer(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("given", ["model-00001-of-00002.safetensors", "."])
+def test_real_layer(tmp_path, monkeypatch, capsys, given):
     safetensors = pytest.importorskip("safetensors.numpy")
     from examples import real_layer
 
     weights = np.random.default_rng(0).standard_normal((40, 96)).astype(np.float16)
     others = {"embed.weight": np.ones((99, 99), np.float32), "packed.weight": np.ones((99, 99), np.uint8)}
     safetensors.save_file(others | {"up.weight": weights}, tmp_path / "model-00001-of-00002.safetensors")
-    monkeypatch.setattr(sys, "argv", ["real_layer", str(tmp_path), "--rows", "33"])
+    monkeypatch.setattr(sys, "argv", ["real_layer", str(tmp_path / given), "--rows", "33"])
     real_layer.main()
     printed = capsys.readouterr().out
     assert "up.weight" in printed
