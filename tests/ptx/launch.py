@@ -1,7 +1,7 @@
 """Runs the PTX of a call on NumPy, so that Hopper's results can be tested with no GPU.
 
-It checks values, bounds, alignment and deadlock. Clusters run one after another and asynchronous work is done at once,
-so it finds no missing wait: that is for the verifier and the GPU tests.
+It checks values, bounds, alignment, deadlock, and the order of accesses to shared memory. Clusters run one after
+another, so it finds no race between them, nor any within a warp.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,10 @@ from roller.lowering.variant import Integer, Pointer, ScalarBits
 from roller.runtime import staging
 from roller.runtime.scratch import Arrangement
 from tests.ptx import arithmetic, barriers  # noqa: F401 (they register their instructions)
+from tests.ptx.errors import PtxError
 from tests.ptx.memory import Memory
-from tests.ptx.warp import PtxError, Warp, parse
+from tests.ptx.ordering import Agent, Clock, History
+from tests.ptx.warp import Warp, parse
 
 _GAP = 4096  # before each tensor
 
@@ -28,7 +30,10 @@ class _Workgroup:
     arguments: list
     memory: Memory
     shared: Memory
+    history: History
     cluster: list
+    agents: list
+    predecessor: Agent
     barriers: dict = field(default_factory=dict)
 
 
@@ -44,15 +49,27 @@ def _argument(argument, words):
 def _launch(ptx, launch, memory, words):
     arguments = [_argument(argument, words) for argument in launch.arguments]
     for first in range(0, launch.workgroups, launch.cluster):
-        cluster = []
+        cluster, agents = [], []
+        predecessor = Agent(agents, "the previous kernel")
         for number in range(first, first + launch.cluster):
             shared = Memory([slice(0, launch.dynamic_shared_bytes)])
-            cluster.append(_Workgroup(number, launch.threads, arguments, memory, shared, cluster))
+            own = (memory, shared, History(len(shared.bytes), agents), cluster, agents, predecessor)
+            cluster.append(_Workgroup(number, launch.threads, arguments, *own))
         warps = [Warp(workgroup, number) for workgroup in cluster for number in range(launch.threads // 32)]
         running, steps = [warp.run(*parse(ptx)) for warp in warps], 0
         while running := [each for each in running if next(each, "ended") != "ended"]:
             if steps == (steps := sum(warp.steps for warp in warps)):
                 raise PtxError(f"{launch.symbol} deadlocks")
+        for workgroup in cluster:
+            _end(workgroup, [warp for warp in warps if warp.workgroup is workgroup])
+
+
+def _end(workgroup, warps):
+    """The next workgroup may take its shared memory."""
+    ended = Clock()
+    for warp in warps:
+        warp.signal(ended)
+    workgroup.history.write(slice(None), warps[0].agent, ended, "ends, and frees")
 
 
 @dataclass

@@ -5,7 +5,8 @@ import re
 import numpy as np
 
 from roller.ops.expr import round_up
-from tests.ptx.warp import LANES, TYPES, PtxError, bits_of, instruction, members, values_of
+from tests.ptx.errors import PtxError
+from tests.ptx.warp import LANES, TYPES, bits_of, instruction, members, values_of
 
 _SWIZZLE_BYTES = {1: 128, 2: 64, 3: 32}  # by a descriptor's code
 _TF32 = np.uint32(0xFFFFE000)
@@ -30,9 +31,23 @@ class Memory:
         return self.bytes.view(f"u{size}"), addresses // size
 
 
+def _bytes(addresses, size):
+    return addresses[..., None] + np.arange(size)
+
+
+def _in_shared(warp, parts, address, size, width):
+    """Items for a warp's own load or store, of `width` bytes at each address."""
+    addresses, history = warp.address(address), warp.workgroup.history
+    found = warp.workgroup.shared.items(addresses, size, width)
+    (history.write if parts[0].startswith("st") else history.read)(_bytes(addresses, width), warp.agent, warp.clock)
+    return found
+
+
 def _accessed(warp, parts, address, count):
-    memory, size = warp.workgroup.shared if "shared" in parts else warp.workgroup.memory, TYPES[parts[-1]].itemsize
-    return memory.items(warp.address(address), size, size * count)
+    size = TYPES[parts[-1]].itemsize
+    if "shared" in parts:
+        return _in_shared(warp, parts, address, size, size * count)
+    return warp.reach_global_memory().items(warp.address(address), size, size * count)
 
 
 def _spread(warp, values):
@@ -67,7 +82,7 @@ def _add_atomically(warp, parts, result, address, amount):
 
 def _matrices(warp, parts, address, registers):
     """Each register, with the items of shared memory and where its two halves are among them."""
-    items, rows = warp.workgroup.shared.items(warp.address(address), 2, 16)
+    items, rows = _in_shared(warp, parts, address, 2, 16)
     row, column = np.broadcast_arrays(LANES // 4, LANES % 4 * 2 + np.arange(2)[:, None])
     row, column = (column, row) if "trans" in parts else (row, column)
     return [(register, items, rows[8 * i + row] + column) for i, register in enumerate(members(registers))]
@@ -90,9 +105,17 @@ def _swizzled(addresses, span):
     return addresses ^ (addresses >> 7 & max(span // 16 - 1, 0)) << 4
 
 
+def _commit_or_wait(warp, queue, parts, operands):
+    if "commit_group" in parts:
+        queue.time += 1
+    elif "wait_group" in parts:
+        queue.finish(warp.clock, int(operands[0]))
+
+
 @instruction("cp")
 def _copy_box(warp, parts, *operands):
-    if parts[3] != "tensor":  # a prefetch, or a wait for copies that are done already
+    if parts[3] != "tensor":
+        _commit_or_wait(warp, warp.stores, parts, operands)
         return
     loads, own = parts[5] != "global", warp.workgroup
     tile, (map_name, coordinates) = operands[not loads], members(operands[loads])
@@ -104,15 +127,18 @@ def _copy_box(warp, parts, *operands):
         raise PtxError("a misaligned box")
     places = origin + np.indices(shape.box[::-1]).reshape(len(origin), -1)[::-1]
     inside = ((places >= 0) & (places < np.array(shape.extents)[:, None])).all(0)
-    tensor, indices = own.memory.items(base + np.array([size, *shape.strides]) @ places[:, inside], size)
+    addresses = base + np.array([size, *shape.strides]) @ places[:, inside]
+    tensor, indices = warp.reach_global_memory().items(addresses, size)
+    in_tile = _swizzled(start + size * np.arange(len(inside)), shape.swizzle_bytes)
     for workgroup in own.cluster if "multicast::cluster" in parts else [own]:
-        shared, slots = workgroup.shared.items(
-            _swizzled(start + size * np.arange(len(inside)), shape.swizzle_bytes), size
-        )
+        shared, slots = workgroup.shared.items(in_tile, size)
         if loads:
+            barrier = workgroup.barriers[warp.address(operands[2])[0]]
+            workgroup.history.write(_bytes(in_tile, size), barrier.copies, warp.clock)
             shared[slots], shared[slots[inside]] = 0, tensor[indices]
-            workgroup.barriers[warp.address(operands[2])[0]].count(pending_bytes=-size * len(inside))
+            barrier.count(warp, pending_bytes=-size * len(inside))
         else:
+            workgroup.history.read(_bytes(in_tile[inside], size), warp.stores, warp.clock, is_asynchronous=True)
             tensor[indices] = shared[slots[inside]]
 
 
@@ -126,6 +152,7 @@ def _described(warp, descriptor, rows, size, across_k):
     else:
         offsets = rows % 8 * span + rows // 8 * stride + k * size
     items, indices = warp.workgroup.shared.items(_swizzled(start + offsets, span), size)
+    warp.workgroup.history.read(_bytes(indices * size, size), warp.multiplies, warp.clock, is_asynchronous=True)
     return items[indices]
 
 
@@ -133,6 +160,7 @@ def _described(warp, descriptor, rows, size, across_k):
 def _multiply(warp, parts, *operands):
     """A warp's 16 rows. Sums are rounded once, which is finer than the hardware's."""
     if parts[1] != "mma_async":
+        _commit_or_wait(warp, warp.multiplies, parts, operands)
         return
     (sums, a, b, accumulates, *flags), (shape, total, *kinds) = operands, parts[4:]
     width, size = int(re.findall(r"\d+", shape)[1]), TYPES[kinds[0]].itemsize

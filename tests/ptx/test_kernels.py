@@ -7,8 +7,8 @@ import pytest
 
 from roller.testing import check
 from tests.lowering.gemms import as_prepared, check_every_way, gemm
+from tests.ptx.errors import PtxError
 from tests.ptx.launch import interpreted
-from tests.ptx.warp import PtxError
 
 LARGE_TILE = {"mac_m": 128, "mac_n": 256}
 
@@ -55,3 +55,21 @@ def test_a_damaged_kernel_fails(pattern, replacement, error, message):
     program = interpreted(gemm(), partial(re.sub, pattern, replacement))
     with pytest.raises(error, match=message):
         check(program, sizes=(7, 70, 128))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        (r"(try_wait.parity.*), \S+;( @)", r"\1, 1;\2", "race|deadlocks"),
+        (r"wgmma.wait_group.sync.aligned 1", "wgmma.wait_group.sync.aligned 2", "a multiply of warp . may still be"),
+        (r"fence.proxy.async.shared::cta;", "", "no proxy fence"),
+        (r"wait_group.read 1", "wait_group.read 2", "overwrites what a box copy of warp . may still be reading"),
+        (r"wait_group.read 0", "wait_group.read 1", "ends, and frees what a box copy"),
+        (r"bar.sync %r\d+, 128;", "", "what (a box copy of )?warp . may"),
+        (r"griddepcontrol.wait;", "", "the previous kernel may still be running"),
+    ],
+)
+def test_a_missing_wait_is_a_race(pattern, replacement, message):
+    program = interpreted(gemm(), partial(re.sub, pattern, replacement), **LARGE_TILE, stages=2)
+    with pytest.raises(PtxError, match=message):
+        check(program, sizes=(128, 256, 256))

@@ -7,6 +7,9 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from tests.ptx.errors import PtxError
+from tests.ptx.ordering import Agent, Clock
+
 LANES = np.arange(32)
 ALL = np.ones(32, bool)
 TYPES = {
@@ -17,10 +20,6 @@ TYPES = {
 TYPES = {name: np.dtype(kind) for name, kind in TYPES.items()}
 _UNWRITTEN = 0xDEADBEEF_DEADBEEF
 _handlers, _of_whole_warps = {}, set()
-
-
-class PtxError(AssertionError):
-    """The kernel did what a GPU would fault or hang on."""
 
 
 class Instruction(NamedTuple):
@@ -86,6 +85,22 @@ class Warp:
         self.workgroup, self.number, self.active, self.steps = workgroup, number, ALL, 0
         ids = {"%tid.x": 32 * number + LANES, "%laneid": LANES, "%ctaid.x": 0 * LANES + workgroup.number}
         self.bits = _Registers({name: lanes.astype(np.uint64) for name, lanes in ids.items()})
+        self.agent, self.multiplies, self.stores = (
+            Agent(workgroup.agents, f"{whose}warp {number}") for whose in ("", "a multiply of ", "a box copy of ")
+        )
+        self.clock = Clock()
+        self.clock.times[0, self.agent.number] = self.agent.time
+
+    def signal(self, clock):
+        """Whoever follows that clock comes after all that this warp has done so far."""
+        clock.follow(self.clock)
+        self.agent.time += 1
+        self.clock.times[0, self.agent.number] = self.agent.time
+
+    def reach_global_memory(self):
+        if not self.clock.times[0, self.workgroup.predecessor.number]:
+            raise PtxError("a race: the previous kernel may still be running")
+        return self.workgroup.memory
 
     def read(self, name, kind):
         return values_of(self.bits[name], kind)
