@@ -162,7 +162,10 @@ class Fusion:
             if fused is None:
                 at = At(*(0 if size == 1 else x for x, size in zip(at, self.shape(tag), strict=True)))
                 when = self.cutter.needed_when[tag] if isinstance(self.command.operations[tag], ops.Tensor) else None
-                fused = read(self._place(self._memory(tag), at), when)
+                memory = self._memory(tag)
+                if memory.pitch is not None and self.symbols.value(memory.pitch) == 1 and 0 in at[1:]:
+                    memory = replace(memory, pitch=1)  # a vector with no gaps needs no address for each element
+                fused = read(self._place(memory, at), when)
             self.known[key] = fused
         return self.known[key]
 

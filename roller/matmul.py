@@ -107,7 +107,7 @@ def _operand_forms(side: str, data: Any, scales: Any, block: int | None) -> tupl
         )
     (outer, k), (outer_scales, k_scales) = ((x[-2:] if side == "a" else x[:-3:-1]) for x in (shape, scale_shape))
     if k_scales == 1 and outer_scales in (1, outer) and dtype.bits > 8 and not block:
-        return form, _inspect(name, scales, "T")[0]  # a factor of the whole sum, which is read along the result's rows
+        return form, scale_form  # a factor of the whole sum
     if not block:
         refuse_odd_blocks(name, shape, scale_shape)
     along_k = block or _block_along(name, k, k_scales, 32)
