@@ -294,7 +294,8 @@ class Fusion:
             if op.block is None:
                 return inner._replace(uniform=(*inner.uniform, self.value(op.scale, at)))
             scale = self._factor(op.scale, self._of_scale(op, at), by_columns, scaled=False)
-            return Factor(inner.data, scale.data, inner.uniform + scale.uniform)
+            if scale.data.dtype.bits >= 8:  # a tile's few scales might not fill whole bytes otherwise
+                return Factor(inner.data, scale.data, inner.uniform + scale.uniform)
         return Factor(read(self._place(self._memory(tag, by_columns), at)))
 
 

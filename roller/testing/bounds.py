@@ -111,7 +111,8 @@ class Bounds:
                 if is_quantised and op.block == vars(self.cmd.operations[op.data]).get("block"):
                     return self._dequantised[op.data]
                 scales = intervals[op.scale].map(lambda end: spread(end, op.block, reference.shapes[tag]))
-                return corners(np.multiply, intervals[op.data], scales)
+                scaled, dtypes = corners(np.multiply, intervals[op.data], scales), map(self.cmd.dtype, op.operands)
+                return _rounded_or_not(scaled) if FP32 in dtypes and self.cmd.dtype(op.scale) is not E8M0 else scaled
             case ops.T_Mul():
                 return self._product(tag, op)
             case ops.BlockQuantize():
@@ -207,6 +208,12 @@ class Bounds:
             sure = np.logical_and.reduce(np.broadcast_arrays(*(x.low == x.high for x in operands)))
             return Interval(np.where(sure, value, -np.inf), np.where(sure, value, np.inf))
         return _arithmetic(op, first, last)
+
+
+def _rounded_or_not(x: Interval) -> Interval:
+    """A scaled element is rounded to fp32, unless its scale joins a sum or a fused multiply-add."""
+    rounded = x.map(lambda end: np.where(np.abs(end) <= FP32.largest, FP32.round(end), end))
+    return x if x.exact and np.array_equal(x.low, rounded.low, equal_nan=True) else hull(*x, *rounded)
 
 
 def _absolute(x: Interval) -> Interval:

@@ -6,7 +6,7 @@ import pytest
 import roller
 from roller import Layout, RollerError, layouts, ops
 from roller.ops import BlockQuantize, BlockScale, Command, Gather, Scalar, T_Mul, T_Store_Tiled, Tensor
-from roller.testing import check
+from roller.testing import assert_close, check
 
 pytestmark = pytest.mark.targets("gfx950", "sm_90a")
 
@@ -96,3 +96,20 @@ def test_a_literal_zero_does_not_make_a_tensor_needed(target):
     program = roller.compile(store(cmd, x + 0.0 * (c + x) + cmd.add(Scalar("beta")) * c), target)
     ones = np.ones((1, 2), np.float32)
     assert (program(beta=0, X=ones).tolist(), program(beta=2, X=ones, C=ones).tolist()) == ([[1, 1]], [[3, 3]])
+
+
+@pytest.mark.targets("gfx950", "gfx1250", "sm_90a")
+@pytest.mark.parametrize("scale_type", ["fp4", "bf6"])
+def test_scales_that_share_bytes(target, scale_type):
+    cmd = Command()
+    a = scaled(cmd, "A", "fp32", (128, 128), scale_type)
+    check(store(cmd, a @ cmd.add(Tensor("B", "bf16"))), target, sizes=(160, 96, 32))
+
+
+def test_an_element_that_is_scaled_twice_may_be_rounded_twice(target):
+    cmd = Command()
+    twice = cmd.add(BlockScale(scaled(cmd, "A", "fp4", (1, 32), "fp32"), cmd.add(Scalar("s"))))
+    checked = check(store(cmd, twice), target)
+    slightly_off = np.float32(checked.outputs["D"] * (1 + 2.0**-21))
+    with pytest.raises(AssertionError, match="wrong"):
+        assert_close(slightly_off, cmd, checked.inputs)
