@@ -6,12 +6,19 @@ from collections.abc import Collection
 from roller import ops
 from roller.ops import Command, Tag, Tensor
 from roller.ops.errors import unknown
+from roller.ops.layout import Layout
 from roller.ops.types import data_type
+from roller.prepare import layouts_for
 
-FEATURES = ("scales", "layouts", "prologue", "slices", "quantize", "random", "chain", "batch", "groups", "indices")
+FEATURES = (
+    *("scales", "blocks", "layouts", "prepared", "prologue", "slices"),
+    *("quantize", "random", "chain", "batch", "groups", "indices"),
+)
 _Sizes = tuple[int | None, int | None]
 _FREE = (None, None)
 _OUTPUT_TYPES = ("fp32", "fp32", "fp16", "bf16", "fp8", "bf8")
+_MX = ("e8m0", (1, 32))  # the scales' type, and their block across and along K
+_OTHER_SCALES = [("e4m3", (1, 16)), ("e8m0", (1, 128)), ("fp32", (1, 128)), ("fp32", (128, 128)), ("bf16", (3, 40))]
 
 
 def random_command(seed: int, features: Collection[str] = FEATURES) -> Command:
@@ -35,8 +42,18 @@ class _Builder:
     def maybe(self, feature: str, chance: float) -> bool:
         return self.rng.random() < chance and feature in self.features
 
-    def tensor(self, stem: str, dtype: str, order: str = "T", batch: bool = False, sizes: _Sizes = _FREE) -> Tag:
+    def tensor(
+        self,
+        stem: str,
+        dtype: str,
+        order: str = "T",
+        batch: bool = False,
+        sizes: _Sizes = _FREE,
+        layout: Layout | None = None,
+    ) -> Tag:
         tag = self.cmd.add(Tensor(f"{stem}{len(self.cmd.tensors)}", dtype, order, batch, sizes))
+        if layout is not None:
+            return self.cmd.add(ops.SubTileTranspose(tag, layout))
         if sizes == _FREE and dtype != "int32" and self.maybe("layouts", 0.2):
             return self.cmd.add(ops.SubTileTranspose(tag, self.rng.choice([(16, 16), (32, 8), (4, 12)]), order == "T"))
         return tag
@@ -46,9 +63,17 @@ class _Builder:
             return self.tensor(
                 stem, self.rng.choice(["bf16", "fp16", "fp8"]), self.rng.choice([order, "T", "N"]), batch
             )
-        data = self.tensor(stem, self.rng.choice(["fp4", "fp4", "fp8", "bf8", "fp6"]), order, batch)
-        scales = self.tensor("scale", "e8m0", order, batch)
-        return self.cmd.add(ops.BlockScale(data, scales, (1, 32) if order == "T" else (32, 1)))
+        dtype = self.rng.choice(["fp4", "fp4", "fp8", "bf8", "fp6"])
+        scale_type, block = self.rng.choice(_OTHER_SCALES) if self.maybe("blocks", 0.35) else _MX
+        is_prepared = order == "N" and self.maybe("prepared", 0.3)
+        layouts = layouts_for(self.rng.choice(["sm_90a", "gfx950"]), data_type(dtype)) if is_prepared else (None, None)
+        data = self.tensor(stem, dtype, order, batch, layout=layouts[0])
+        scales = self.tensor("scale", scale_type, order, batch, layout=layouts[1])
+        scaled = self.cmd.add(ops.BlockScale(data, scales, block if order == "T" else block[::-1]))
+        return self.cmd.add(ops.BlockScale(scaled, self.number())) if self.maybe("blocks", 0.15) else scaled
+
+    def number(self) -> Tag:
+        return self.cmd.add(ops.Scalar(f"alpha{len(self.cmd.scalars)}"))
 
     def other(self, x: Tag) -> Tag | float:
         """Something to combine `x` with."""
@@ -56,7 +81,7 @@ class _Builder:
         if kind == 0:
             return self.rng.choice([0.5, -1.25, 2, 3.0])
         if kind == 1:
-            return self.cmd.add(ops.Scalar(f"alpha{len(self.cmd.scalars)}"))
+            return self.number()
         dtype, value = self.rng.choice(["fp32", "bf16", "fp16"]), self.cmd.values[x]
         if kind == 2:
             return self.tensor("C", dtype, self.rng.choice("TN"), value.batched)
