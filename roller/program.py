@@ -18,7 +18,7 @@ from roller.ops import Command, Scratch, T_Mul
 from roller.ops.dimensions import Sizes, named_sizes
 from roller.ops.errors import RollerError
 from roller.runtime import devices, emulated, staging, timing
-from roller.runtime.binding import Binding, Interface
+from roller.runtime.binding import Binding, Interface, array_in
 from roller.runtime.dlpack import Place
 from roller.runtime.emulated import Emulator
 from roller.runtime.gpu import Gpu
@@ -314,7 +314,7 @@ class Bound:
                 self._current_stream = plan.current_stream if handle is None else functools.partial(int, handle)
                 self._plan = plan
                 # A torch tensor can be given other memory, and would then free that which the launch points to.
-                self._kept = [value.detach() for value in arguments.values() if is_torch(value)]
+                self._kept = [array.detach() for array in map(array_in, arguments.values()) if is_torch(array)]
 
     @untraced
     def __call__(self, /, *positional: Any, **more: Any) -> Any:

@@ -170,6 +170,6 @@ def _upload(like: Any, array: Any) -> Any:
     if hasattr(like, "__array_namespace__"):
         return like.__array_namespace__().asarray(array, device=like.device)
     if hasattr(like, "new_tensor"):
-        return like.new_tensor(array)
+        return like.new_tensor(array, dtype=sys.modules["torch"].uint8)
     with like.device:
         return sys.modules["cupy"].asarray(array)

@@ -1,5 +1,6 @@
 """One call's kernels, ready to be queued on a GPU again and again with other addresses and scalars."""
 
+import contextlib
 import ctypes
 import struct
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any, cast
 
 from roller.lowering.variant import Binary, Integer, Pointer, ScalarBits, Schedule
 from roller.runtime.cuda import CudaGpu, EncodedTensorMap
-from roller.runtime.gpu import Gpu
+from roller.runtime.gpu import DeviceError, Gpu
 from roller.runtime.replays import Kernel, replays_of
 from roller.runtime.scratch import Arrangement, scratch_of
 
@@ -40,6 +41,7 @@ class Launcher:
         self._scratch_sizes = (sizes[0], sizes[1]) if launches and any(sizes) else None
         self._scratch = scratch_of(gpu)
         self._regions: tuple[int, ...] = (0, 0)
+        self._zeroed_bytes = arrangement.sizes[1]
         self._given_scratch = {region: slots[name] for region, name in given_scratch.items()}
         self._temporaries = [(slots[name], *place) for name, place in arrangement.places.items()]
 
@@ -49,7 +51,8 @@ class Launcher:
         self._maps: list[tuple[int, EncodedTensorMap]] = []
         self._parameters: list[Any] = []
         self._kernels: list[Kernel] = []
-        self._configs, self._submitters, self._stream = [], [], 0
+        self._configs, self._submitters = [], []
+        self._stream: int | None = 0
         spare = iter(range(first_spare, len(self._words)))
         with gpu.lock, gpu.current():
             for binary, launch in launches:
@@ -75,9 +78,8 @@ class Launcher:
         """`words` must not be changed afterwards: they are kept, to see what the next call changes."""
         gpu = self._gpu
         with gpu.lock:
-            previous = gpu.enter()
+            previous, regions, call, has_begun = gpu.enter(), self._regions, None, False
             try:
-                regions, call = self._regions, None
                 if self._scratch_sizes or self._replays:
                     is_capturing = stream != 0 and gpu.is_capturing(stream)
                     if self._scratch_sizes:
@@ -93,22 +95,42 @@ class Launcher:
                 if stream != self._stream:
                     for config in self._configs:
                         config.stream = self._stream = stream
+                has_begun = True
                 for submit, doing in self._submitters:
                     if status := submit():
                         gpu.check(status, doing)
                 if call and self._replays:
                     self._replays.count(call, self._kernels, stream)
+            except BaseException:  # such as Ctrl-C, which may come between any two lines
+                self._forget_patches()
+                if has_begun:
+                    self._zero_counters(words, regions, stream)
+                raise
             finally:
                 if previous is not None:
                     gpu.leave(previous)
+
+    def _forget_patches(self) -> None:
+        self._written, self._regions, self._stream = None, (0, 0), None
+        for _, tensor_map in self._maps:
+            tensor_map.address = 0
+
+    def _zero_counters(self, words: Sequence[int], regions: tuple[int, ...], stream: int) -> None:
+        """A later kernel of the call would have done so, and other programs share them."""
+        if self._zeroed_bytes:
+            with contextlib.suppress(DeviceError):  # then the first error says why
+                self._gpu.call("MemsetD8Async", self._start(1, words, regions), 0, self._zeroed_bytes, stream)
+
+    def _start(self, region: int, words: Sequence[int], regions: tuple[int, ...]) -> int:
+        given = self._given_scratch.get(region)
+        return regions[region] if given is None else words[given]
 
     def _patch(self, words: Sequence[int], regions: tuple[int, ...]) -> None:
         memory, self._written = self._words, None
         self._write_words(memory, 0, *words)
         if regions is not self._regions or self._given_scratch:
             for slot, region, offset in self._temporaries:
-                given = self._given_scratch.get(region)
-                memory[slot] = (regions[region] if given is None else words[given]) + offset
+                memory[slot] = self._start(region, words, regions) + offset
             self._regions = regions
         for slot, tensor_map in self._maps:
             if memory[slot] != tensor_map.address:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roller.data import Packed, as_packed, in_layout
-from roller.data.arrays import holds_pairs, host_array, is_torch
+from roller.data.arrays import flat_bytes, holds_pairs, host_array, is_torch
 from roller.lowering.copies import WIDEST_ACCESS
 from roller.lowering.variant import Shape, Storage
 from roller.ops import Tensor, layouts
@@ -185,7 +185,8 @@ def _packed(declared: Declaration, packed: Packed) -> Operand:
     declared.layout.check(shape, name)
     usable = in_layout(matrices, declared.layout, name)
     storage, needed = declared.dense_storage(packed.shape)
-    data, place, size = usable.data, place_of(usable.data), usable.nbytes
+    place, size = place_of(usable.data), usable.nbytes
+    data = usable.data if place else flat_bytes(usable.data, name)  # a torch tensor may have been offloaded
     was_converted = not place and size and not np.may_share_memory(data, packed.data)
     if (declared.is_output and was_converted) or (size < needed and (declared.is_output or declared.layout.is_plain)):
         raise RollerError(f"{name} is {packed!r}, but must be {needed} bytes in layout {declared.layout}: convert it")
@@ -203,6 +204,8 @@ def _packed(declared: Declaration, packed: Packed) -> Operand:
 def bind_tensor(declared: Declaration, value: Any, keep_strides: bool) -> Operand:
     """`keep_strides` leaves a host array's gaps in place, which only pays when no copy to a GPU follows."""
     operand = _packed(declared, value) if isinstance(value, Packed) else _array(declared, value, keep_strides)
+    if operand.footprint.span and not operand.address:
+        raise RollerError(f"{declared.tensor.name} has no memory: its storage was freed, so load it again first")
     if declared.is_output and operand.memory is not None and not operand.memory.flags.writeable:
         raise RollerError(f"the output {declared.tensor.name} is read-only: pass a writable array, or leave it out")
     return operand

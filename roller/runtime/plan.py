@@ -41,13 +41,15 @@ def sign(values: Iterable[Any], key: list[Any]) -> list[Any] | None:
             if not value.is_cuda:
                 return None
             word = value.data_ptr()
-            key += (value.shape, value.stride(), value.dtype, value.get_device(), word & 15)
+            key += (value.shape, value.stride(), value.dtype, value.get_device(), word & 15, not word)
         elif kind is Packed:
             if not (form := value.__dict__.get("_launch_form") or _form_of(value)):
                 return None
-            data = value.data
-            word = data.data_ptr() if type(data) in torch_types else library_of(data).address(data)
-            key += (form, word & 15)
+            if type(data := value.data) in torch_types:  # offloading may have moved or freed its memory
+                word, device = data.data_ptr(), data.get_device()
+            else:
+                word, device = library_of(data).address(data), None
+            key += (form, device, word & 15, not word)
         elif kind is float or kind is int or isinstance(value, numbers.Real):
             word = value
             key.append(not value)

@@ -53,8 +53,8 @@ def eager_linear(
     words = sign(given, key := [form])
     if words is None or (plan := _plans.get(tuple(key))) is None:
         shape, (weight_form, scales_form, activations) = _output_shape(x, form), layer_format(form)
-        if not x.is_contiguous():
-            return eager_linear(x.contiguous(), weight, scales, bias, form)
+        if not all(each.is_contiguous() for each in given[:3]):
+            return eager_linear(x.contiguous(), weight.contiguous(), scales.contiguous(), bias, form)
         rows = x.view(math.prod(shape[:-1]), x.shape[-1])
         values = (rows, weight_form.around(weight), scales_form.around(scales), *given[3:])
         arguments = dict(zip(("A", "B", "scaleB", "C", "beta"), values, strict=False))

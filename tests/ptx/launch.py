@@ -46,8 +46,8 @@ def _argument(argument, words):
     return address if isinstance(argument, Pointer) else (argument, address + argument.start_bytes)
 
 
-def _launch(ptx, launch, memory, words):
-    arguments = [_argument(argument, words) for argument in launch.arguments]
+def run_launch(ptx, launch, memory, arguments):
+    """Each argument is a number, or a TensorMap with its address."""
     for first in range(0, launch.workgroups, launch.cluster):
         cluster, agents = [], []
         predecessor = Agent(agents, "the previous kernel")
@@ -111,7 +111,7 @@ def _run(listings, schedule, outputs):
     for name in operands.keys() - outputs.blank:
         memory.bytes[spans[name]] = np.pad(operands[name].memory, (0, operands[name].missing_bytes))
     for ptx, launch in zip(listings, schedule.launches, strict=True):
-        _launch(ptx, launch, memory, words)
+        run_launch(ptx, launch, memory, [_argument(argument, words) for argument in launch.arguments])
     if any(map(np.any, zeroed)):
         raise PtxError("the kernels did not leave their counters zero")
     for name in operands.keys() - binding.interface.command.inputs:
