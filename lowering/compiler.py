@@ -81,9 +81,7 @@ class Kernel:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        jobs = [graph.job for graph in self.graphs]
-        names = [place.memory.name for job in jobs for place in job.places[len(job.writes) :]]
-        return tuple(dict.fromkeys([*names, *(table.name for job in jobs for table in job.tables)]))
+        return tuple(dict.fromkeys(memory.name for graph in self.graphs for memory in graph.job.sources))
 
 
 @dataclass(frozen=True)

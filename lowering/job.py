@@ -243,6 +243,10 @@ class Job:
     def places(self) -> list[Place]:
         return [*(write.place for write in self.writes), *(x.place for x in self.values if isinstance(x, Read))]
 
+    @property
+    def sources(self) -> list[Memory]:
+        return [*(x.place.memory for x in self.values if isinstance(x, Read)), *self.tables]
+
     @cached_property
     def values(self) -> list[Value]:
         return list(inputs_first(x for write in self.writes for x in (write.value, write.when) if x))

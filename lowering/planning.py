@@ -21,6 +21,7 @@ from roller.lowering.rewrites.thirds import BYTES_TO_CUT, in_thirds
 from roller.lowering.rewrites.widen import widen
 from roller.lowering.symbols import Symbols
 from roller.lowering.target import Target
+from roller.lowering.verify import verify_independent
 from roller.ops.errors import RollerError
 from roller.ops.expr import round_up
 
@@ -51,6 +52,8 @@ def plan(jobs: list[Job], target: Target, symbols: Symbols) -> tuple[Stage, ...]
             stages.append(planner.side_by_side([interleave(job)]))
         else:
             stages += planner.with_products(job)
+    for stage in stages:
+        verify_independent([job for choice in stage for job in choice])
     return tuple(stage for stage in stages if stage)
 
 

@@ -25,6 +25,7 @@ from roller.lowering.control import (
     every,
     find,
 )
+from roller.lowering.job import Job
 from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.tracing import Trace
 from roller.ops.errors import RollerError
@@ -48,6 +49,14 @@ def verify(kernel: KernelGraph) -> None:
         _check_box_bytes(kernel.body, token.ring)
         for trips in (0, 1, 2, token.ring.stages + 2):
             _Pipeline(token.ring.stages, restarts=len(bodies) == 1).check(bodies, trips)
+
+
+def verify_independent(jobs: Sequence[Job]) -> None:
+    """Nothing orders the workgroups of one launch, so none may read what another writes."""
+    written = {write.place.memory.name for job in jobs for write in job.writes}
+    for job in jobs:
+        if early := [memory.label for memory in job.sources if memory.name in written]:
+            raise VerificationError(f"{job.name} reads {early[0]}, which is written in the same launch")
 
 
 def verify_launch(kernels: Sequence[KernelGraph]) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from roller.lowering.control import Combine, Copy, Multiply, Node, View, find, rewrite
+from roller.lowering.control import Combine, Copy, Multiply, Node, find, rewrite
 from roller.lowering.copies import WIDEST_ACCESS, vector_values
 from roller.lowering.fragments import REPLICA, Digits, Fragment, count, digits, leading, spread, without
 from roller.lowering.kernel_graph import FACTOR, OUTPUT, KernelGraph
@@ -78,11 +78,10 @@ def _k_order(kernel: KernelGraph, frames: dict[str, str]) -> Digits:
     """The digits of k in the order that the instruction sees them. A sum may run in any order, so follow memory."""
     natural = kernel.tile_digits("k")
     product = kernel.job.products[0]
-    loads = [copy for copy in find(kernel.body, Copy) if copy.frame == frames["b"]]
-    converts_rows = getattr(product, frames["a"]).inputs
-    if converts_rows and not product.factor and len(loads) == 1 and isinstance(loads[0].source, View):
-        stored = tuple(digit for digit in memory_order(kernel, loads[0].source) if digit.axis == "k")
-        if [digit.extent for digit in stored] == [digit.extent for digit in natural]:
+    views = (copy.views[0] for copy in find(kernel.body, Copy) if copy.frame == frames["b"])
+    if getattr(product, frames["a"]).inputs and not product.factor:  # the rows are converted in registers
+        stored, *others = {tuple(d for d in memory_order(kernel, view) if d.axis == "k") for view in views}
+        if not others and [digit.extent for digit in stored] == [digit.extent for digit in natural]:
             return stored
     return natural
 

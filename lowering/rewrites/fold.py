@@ -57,8 +57,9 @@ class Folded(NamedTuple):
     flags: Flags
 
     def making_for(self, way: int, maker: Job) -> Job:
-        raised = self.relay.workspaces[0].memory
-        return replace(maker, guard=self.early_guards[way], tables=(*maker.tables, raised))
+        raised, relayed = (workspace.memory for workspace in self.relay.workspaces)
+        tables = tuple(raised if table == relayed else table for table in maker.tables)
+        return replace(maker, guard=self.early_guards[way], tables=tables)
 
 
 def _folds(side: Side, dtype: DataType) -> bool:

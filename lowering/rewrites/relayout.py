@@ -47,7 +47,8 @@ def relayout(job: Job, target: Target) -> tuple[tuple[Job, ...], Job]:
 def _fetchable(job: Job, target: Target, first: Mapping[Value, tuple[Layout, int]]) -> tuple[tuple[Job, ...], Job]:
     """Rewrites the operands in `first`, and then whatever the copy engine still cannot fetch."""
     makers, job = _rewritten(job, first, 0, in_tiles=True)
-    unfetched = _unfetched(job, target)
+    # What these makers store is not there yet for others, which share their launch.
+    unfetched = _unfetched(job, target) - {write.place.memory.label for maker in makers for write in maker.writes}
     operands = [
         x
         for product in job.products

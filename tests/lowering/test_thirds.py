@@ -8,6 +8,7 @@ from roller.lowering.parameters import Parameters
 from roller.ops import Command, T_Mul, T_Store_Tiled, Tensor, silu
 from roller.testing import assert_no_spills, check
 from tests.lowering.gemms import as_prepared, gemm, operand
+from tests.lowering.large import planned_for
 from tests.ptx.launch import interpreted
 
 ON_BF16_UNIT = {"wave_k": 16}  # products this small would not be worth cutting
@@ -64,6 +65,13 @@ def test_results(target, case):
 def test_results_of_interpreted_ptx(case):
     cmd, sizes, parameters = CASES[case]
     check(interpreted(cmd, **ON_BF16_UNIT, **parameters), sizes=sizes)
+
+
+def test_thirds_that_are_stored_in_another_order_of_k_are_stored_once_and_fetched_as_boxes():
+    program = planned_for(interpreted(gemm("fp32", "mxfp4")), (64, 4096, 4096))
+    _, laying_out, product = check(program, sizes=(20, 70, 512)).program.variants[0].kernels
+    assert len(laying_out.writes) >= 3
+    assert all(product.paths[name.lstrip("\0")].startswith("TDMToLDS") for name in laying_out.writes)
 
 
 def test_every_bit_arrives(target):

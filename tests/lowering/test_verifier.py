@@ -9,7 +9,7 @@ import roller
 from roller.lowering import compiler
 from roller.lowering.control import Acquire, Await, Commit, Compute, Copy, Register, Release, Settle, View, rewrite
 from roller.lowering.passes import PASSES
-from roller.lowering.verify import VerificationError, verify
+from roller.lowering.verify import VerificationError, verify, verify_independent
 from roller.ops.transforms import Join
 from tests.lowering.gemms import gemm
 
@@ -101,3 +101,10 @@ def test_it_runs_after_every_pass(monkeypatch):
 
     with pytest.raises(VerificationError, match="deadlocks"):
         compiler.run_passes(start.job, start.target, (*PASSES[:position], forget_to_release))
+
+
+def test_jobs_that_depend_on_each_other_cannot_share_a_launch():
+    program = roller.compile(gemm("mxfp4"), "sm_90a")
+    *_, before, last = program.specialise(program.described_call).stages
+    with pytest.raises(VerificationError, match="is written in the same launch"):
+        verify_independent([job for choice in before + last for job in choice])

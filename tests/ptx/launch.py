@@ -1,9 +1,10 @@
 """Runs the PTX of a call on NumPy, so that Hopper's results can be tested with no GPU.
 
 It checks values, bounds, alignment, deadlock, and the order of accesses to shared memory. Clusters run one after
-another, so it finds no race between them, nor any within a warp.
+another, in a shuffled order, so it may miss a race between them. It finds none within a warp.
 """
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -48,7 +49,8 @@ def _argument(argument, words):
 
 def run_launch(ptx, launch, memory, arguments):
     """Each argument is a number, or a TensorMap with its address."""
-    for first in range(0, launch.workgroups, launch.cluster):
+    firsts = range(0, launch.workgroups, launch.cluster)
+    for first in random.Random(len(ptx)).sample(firsts, len(firsts)):
         cluster, agents = [], []
         predecessor = Agent(agents, "the previous kernel")
         for number in range(first, first + launch.cluster):
