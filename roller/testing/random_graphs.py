@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Collection
+from dataclasses import replace
 
 from roller import ops
 from roller.ops import Command, Tag, Tensor
@@ -11,7 +12,7 @@ from roller.ops.types import data_type
 from roller.prepare import layouts_for
 
 FEATURES = (
-    *("scales", "blocks", "layouts", "prepared", "prologue", "slices"),
+    *("scales", "blocks", "layouts", "prepared", "prologue", "slices", "gates"),
     *("quantize", "random", "chain", "batch", "groups", "indices"),
 )
 _Sizes = tuple[int | None, int | None]
@@ -61,7 +62,7 @@ class _Builder:
     def operand(self, stem: str, order: str, batch: bool) -> Tag:
         if not self.maybe("scales", 0.6):
             return self.tensor(
-                stem, self.rng.choice(["bf16", "fp16", "fp8"]), self.rng.choice([order, "T", "N"]), batch
+                stem, self.rng.choice(["bf16", "fp16", "fp8", "fp32"]), self.rng.choice([order, "T", "N"]), batch
             )
         dtype = self.rng.choice(["fp4", "fp4", "fp8", "bf8", "fp6"])
         scale_type, block = self.rng.choice(_OTHER_SCALES) if self.maybe("blocks", 0.35) else _MX
@@ -74,6 +75,17 @@ class _Builder:
 
     def number(self) -> Tag:
         return self.cmd.add(ops.Scalar(f"alpha{len(self.cmd.scalars)}"))
+
+    def twin(self, x: Tag) -> Tag:
+        """An operand that is stored and scaled in the same way, in Tensors of its own. One that is computed stays."""
+        match op := self.cmd.operations[x]:
+            case Tensor():
+                return self.cmd.add(replace(op, name=f"{op.name}_{len(self.cmd.tensors)}"))
+            case ops.SubTileTranspose():
+                return self.cmd.add(replace(op, source=self.twin(op.source)))
+            case ops.BlockScale():
+                return self.cmd.add(replace(op, data=self.twin(op.data), scale=self.twin(op.scale)))
+        return x
 
     def other(self, x: Tag) -> Tag | float:
         """Something to combine `x` with."""
@@ -105,7 +117,11 @@ class _Builder:
 
     def product(self, a: Tag) -> Tag:
         batch = self.offsets is not None or (self.batch and self.rng.random() < 0.7)
-        x = self.cmd.add(ops.T_Mul(a, self.operand("B", "N", batch), groups=self.offsets))
+        b = self.operand("B", "N", batch)
+        x = self.cmd.add(ops.T_Mul(a, b, groups=self.offsets))
+        if self.maybe("gates", 0.2):
+            gate = ops.T_Mul(self.twin(a) if self.rng.random() < 0.5 else a, self.twin(b), groups=self.offsets)
+            x = ops.silu(self.cmd.add(gate)) * x
         if self.maybe("slices", 0.2):
             x = ops.silu(x[:, 0::2]) * x[:, 1::2]
         for _ in range(self.rng.randrange(4)):

@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+import roller
 from roller.testing import check, random_command
 from tests.graph import graphs
+from tests.lowering.large import layer_sizes, planned_for
 from tests.ptx.launch import interpreted
 
 pytestmark = pytest.mark.targets("gfx950", "sm_90a")
@@ -22,8 +24,14 @@ def test_random_graphs(target, seed):
 
 
 @pytest.mark.parametrize("seed", range(24, 32))
-def test_random_graphs_as_interpreted_ptx(seed):
-    check(interpreted(random_command(seed)), sizes=random_sizes(seed), seed=seed)
+def test_the_kernels_of_real_layers(target, seed):
+    program = planned_for(roller.compile(random_command(seed), target), layer_sizes(seed))
+    check(program, sizes=random_sizes(seed), seed=seed)
+
+
+@pytest.mark.parametrize("seed", range(32, 38))
+def test_the_kernels_of_real_layers_as_interpreted_ptx(seed):
+    check(planned_for(interpreted(random_command(seed)), layer_sizes(seed)), sizes=random_sizes(seed), seed=seed)
 
 
 @pytest.mark.parametrize("graph", [graphs.mlp, graphs.experts])
