@@ -1,5 +1,7 @@
 """From a job to a kernel graph of whole-tensor nodes, with each tensor's layout spliced into the coordinate graph."""
 
+from collections.abc import Sequence
+
 from roller.lowering import job as values
 from roller.lowering.control import Combine, Compute, Copy, Multiply, Node, Operand, Register, View
 from roller.lowering.job import AXES, Job, Place, Value
@@ -56,9 +58,7 @@ class _Translator:
                 register = result("position")
                 axes = tuple(axis for axis in AXES if axis in variables(index))
                 self.kernel.coordinates.connect(Formula(str(index), axes, (index,)), axes, [register.name])
-                return Copy(
-                    View(None, register.name, tuple((a, self.limit(a)) for a in axes if a != "b")), register, frame
-                )
+                return Copy(View(None, register.name, tuple(self.limits(axes).items())), register, frame)
             case values.Apply():
                 arguments = tuple(self.operand(x, frame) for x in value.operands)
                 return Compute(result(value.op), value.op, arguments)
@@ -72,11 +72,13 @@ class _Translator:
         assert isinstance(value, values.Constant | values.Argument)
         return Compute(result("constant"), "convert", (value,))
 
-    def limit(self, axis: str) -> Index:
+    def limits(self, axes: Sequence[str]) -> dict[str, Index]:
+        """A tile holds one matrix, so it cannot run past the batch."""
         job = self.kernel.job
-        return (
-            self.kernel.declare("m.end", highest(job.size("m")) + 1) if job.groups and axis == "m" else job.size(axis)
-        )
+        limits = {axis: job.size(axis) for axis in axes if axis != "b"}
+        if job.groups and "m" in limits:
+            limits["m"] = self.kernel.declare("m.end", highest(job.size("m")) + 1)
+        return limits
 
     def view(self, place: Place, frame: str, stored: bool = False) -> View:
         memory, coordinates = place.memory, self.kernel.coordinates
@@ -88,7 +90,7 @@ class _Translator:
             coordinates.connect(formula, place.axes, [f"{prefix}.{name}" for name in ("batch", "row", "col")])
             coordinates.splice(memory.edges(), prefix)
         prefix = self.places[place]
-        limits = {axis: self.limit(axis) for axis in place.axes if axis != "b"} | dict(place.ends)
+        limits = self.limits(place.axes) | dict(place.ends)
         for name, index, size in (("row", place.row, memory.rows), ("col", place.col, memory.cols)):
             if is_looked_up(index):
                 limits[f"{prefix}.{name}"] = size  # looked up, so it may be anything

@@ -1,4 +1,5 @@
 import errno
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -141,3 +142,22 @@ def test_a_relative_folder_stays_where_it_was_first_found(tmp_path, monkeypatch)
     cache.write("one", b"1")
     monkeypatch.chdir(tmp_path.parent)
     assert cache.read("one") == b"1"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_process_that_is_forked_while_a_program_compiles_can_compile_it_too(monkeypatch):
+    program, lower = roller.compile(gemm("fp16"), "gfx950"), compiler.lower
+
+    def forking(*arguments):
+        monkeypatch.setattr(compiler, "lower", lower)
+        child = multiprocessing.get_context("fork").Process(target=program.variant_for, args=[program.described_call])
+        child.start()
+        child.join(60)
+        child.kill()
+        assert child.exitcode == 0
+        return lower(*arguments)
+
+    monkeypatch.setattr(compiler, "lower", forking)
+    assert "mfma" in program.assembly
+    assert compiler.lower is lower

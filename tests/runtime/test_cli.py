@@ -4,11 +4,12 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from roller import __version__, emulator
+from roller import __version__, cache, emulator
 from roller.cli import main
 from roller.program import Program
 from tests.graph.graphs import experts, gemm
@@ -125,6 +126,16 @@ def test_info(roller):
     found = json.loads(roller("info", "--json")[1])
     assert {"gfx950", "sm_90a"} <= found["targets"].keys()
     assert found["cache"]["folder"].startswith(os.environ["ROLLER_CACHE_DIR"])
+
+
+def test_clearing_a_read_only_cache_says_so(roller, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLER_CACHE_DIR", str(tmp_path))
+    cache.write("entry", b"kernel")
+    with monkeypatch.context() as read_only:
+        read_only.setattr(Path, "unlink", Mock(side_effect=PermissionError))
+        status, _, err = roller("info", "--clear-cache")
+    assert (status, "1 files are left" in err) == (2, True)
+    assert json.loads(roller("info", "--clear-cache", "--json")[1])["cache"]["files"] == 0
 
 
 @pytest.mark.oracle
