@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
@@ -15,7 +15,7 @@ from roller.lowering.cut import cut
 from roller.lowering.economy import ECONOMIES, Economy
 from roller.lowering.emit.emitter import Emitter, Part
 from roller.lowering.explaining import explain
-from roller.lowering.job import Job, Memory, Workspace
+from roller.lowering.job import Job, Memory
 from roller.lowering.kernel_graph import KernelGraph
 from roller.lowering.nvidia.machine import NvidiaMachine
 from roller.lowering.parameters import Parameters
@@ -26,11 +26,12 @@ from roller.lowering.planning import Stage, plan
 from roller.lowering.symbols import Symbols
 from roller.lowering.target import Target
 from roller.lowering.targets import TARGETS
+from roller.lowering.temporaries import renamed, shared_names, temporaries
 from roller.lowering.variant import Argument, Binary, Call, Integer, Launch, Schedule, Temporary, TensorMap
 from roller.lowering.verify import verify, verify_launch
 from roller.ops import Command
 from roller.ops.errors import RollerError
-from roller.ops.expr import Index, ceil_div, maximum
+from roller.ops.expr import Index, maximum
 
 Assemble = Callable[[str, str, str], Binary]
 _MACHINES = {"amd": AmdMachine, "nvidia": NvidiaMachine}
@@ -157,7 +158,9 @@ def lower(
     kernels = tuple(_soundest(partial(build, stage), economies) for stage in specialisation.stages)
     graphs = [graph for kernel in kernels for graph in kernel.graphs]
     workspaces = (workspace for graph in graphs for workspace in graph.job.workspaces + graph.scratch)
-    return Variant(command, target, kernels, _temporaries(workspaces))
+    names = shared_names(specialisation.stages)
+    kernels = tuple(replace(kernel, launch=renamed(kernel.launch, names)) for kernel in kernels)
+    return Variant(command, target, kernels, temporaries(workspaces, names))
 
 
 def _soundest(build: Callable[[Economy], Kernel], economies: Sequence[Economy]) -> Kernel:
@@ -202,12 +205,3 @@ def _kernel(
         on_nvidia,
     )
     return Kernel(binary, launch, tuple(graphs), tuple(histories[0]) if keep_steps else ())
-
-
-def _temporaries(workspaces: Iterable[Workspace]) -> tuple[Temporary, ...]:
-    found = {}
-    for workspace in workspaces:
-        memory = workspace.memory
-        size_bytes = ceil_div(memory.batch_stride * workspace.batches * memory.dtype.bits, 8)
-        found[memory.name] = Temporary(memory.name, size_bytes, workspace.zeroed)
-    return tuple(found.values())

@@ -33,7 +33,8 @@ _OF_ONE_UNIT = ("wave_m", "wave_n", "wave_k", "mac_k", "stages", "accumulate", "
 _OF_THE_LAUNCH = (*(f"workgroup_size_{x}" for x in "xyz"), "workgroup_cluster_size_x", "workgroup_cluster_size_y")
 _FOLDS_ONCE_FROM = 3072  # rows from which folding the weights once costs less than doing it for each tile
 _WIDENS_ONCE_FROM = 320  # the same for widening values that straddle bytes
-_THIN_TILE = 2048
+_THIN_TILE = 2048  # values of one row; with few rows, such tiles end sooner
+_MOST_THIN_ROWS = 2048
 _LONGEST_LINE = 32768  # that one workgroup can hold in registers
 _FOLDED_EVERY_WAY = 2**22  # values of an operand, up to which that is quicker than waiting for the flags
 _LAUNCH_CLOCKS = 3500  # that a small kernel before a product adds
@@ -87,7 +88,7 @@ class _Planner:
         converters, job = converted_first(widen(job, self.target), self.target)
         makers, job = relayout(with_defaults(job, self.target, self.symbols), self.target)
         makers += converters
-        if job.parameters.number("mac_m") <= FEW_ROWS:  # few rows: thin tiles end sooner
+        if job.parameters.number("mac_m") <= FEW_ROWS and self._rows(job) <= _MOST_THIN_ROWS:
             thin = Parameters(mac_m=1, mac_n=_THIN_TILE)
             makers = tuple(replace(x, parameters=thin) if x.size("m") == job.size("m") else x for x in makers)
         return makers, job

@@ -85,13 +85,15 @@ def _within_group(kernel: KernelGraph, body: Body) -> Body:
     run, seen = kernel.declare("groups.run", groups), kernel.declare("tiles_before", 2**30)
     edges = [kernel.declare(f"groups.edge{i}", highest(rows) + 1) for i in range(_GROUPS_AT_ONCE + 1)]
     first = run * _GROUPS_AT_ONCE
+    least = int(kernel.job.guard != 1)  # tiles: a guarded job lowers flags, which it must even if all groups are empty
     search: list[Node] = [Let(x, minimum(offsets.entry(minimum(first + i, groups)), rows)) for i, x in enumerate(edges)]
     for i, (low, high) in enumerate(pairwise(edges)):
-        found = (Let(batch, first + i), Let(start, low), Let(end, high), Let(tile, slot - seen))
+        group = minimum(first + i, maximum(groups - 1, 0)) if least else first + i
+        found = (Let(batch, group), Let(start, low), Let(end, high), Let(tile, slot - seen))
         search += [If((seen, slot + 1), found), Let(seen, seen + ceil_div(maximum(high - low, 0), kernel.tile("m")))]
     unset = tuple(Let(variable, 0) for variable in (seen, start, end, tile))
     return (
         *unset,
         Loop(run, 0, ceil_div(groups, _GROUPS_AT_ONCE), (If((seen, slot + 1), tuple(search)),)),
-        If((slot, seen), body),
+        If((slot, maximum(seen, least)), body),
     )

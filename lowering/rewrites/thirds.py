@@ -25,7 +25,7 @@ def in_thirds(job: Job, target: Target) -> tuple[tuple[Job, ...], Job] | None:
     if not suits or job.parameters.rewrite_operands is False or job.parameters.load_path_a:
         return None
     operands = dict.fromkeys(product.a for product in job.products)
-    tile = FEW_ROWS if target.producer_waves else 0
+    tile = FEW_ROWS if target.producer_waves and job.size("b") == 1 else 0  # a batch would pad each of its matrices
     stored = {a: _stored(job, a, f"{job.name}_a{number}", tile) for number, a in enumerate(operands)}
 
     def by_thirds(value: Value) -> Value:
