@@ -72,7 +72,8 @@ def flat_bytes(x: Any, what: str) -> Any:
     if is_torch(x):
         uint8 = sys.modules["torch"].uint8
         if x.element_size() > 1:
-            return x.detach().contiguous().view(-1).view(uint8)
+            x = x.detach().resolve_neg().contiguous()
+            return (x.as_strided((1,), (1,)) if x.numel() == 1 else x.view(-1)).view(uint8)  # a lone one has any stride
         x = (x if x.dtype is uint8 else x.view(uint8)).contiguous()  # torch cannot copy every narrow type
         return x if x.ndim == 1 else x.view(-1)
     return x if len(x.shape) == 1 and str(x.dtype) == "uint8" else x.reshape(-1).view(np.uint8)

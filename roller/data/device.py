@@ -70,7 +70,7 @@ class Job:
 
     def _launch(self, arrays: list[Any]) -> None:
         plan = self._aligned_plan
-        if plan and not (words := list(map(plan.library.address, arrays)))[0] % _ALIGNMENT:
+        if plan and (words := list(map(plan.library.address, arrays)))[0] and not words[0] % _ALIGNMENT:
             plan.launch(words, plan.current_stream())
             return
         forms = zip(self._arguments, arrays, strict=True)
@@ -149,7 +149,7 @@ def _declare(cmd: Command, name: str, dtype: DataType, layout: Layout, batch: bo
 
 def _raw_type(dtype: DataType) -> DataType:
     """Bits are copied as integers where there is one of the width, so that one kernel serves every type of it."""
-    return data_type(dtype.code_dtype) if dtype.group == 1 else dtype
+    return data_type(dtype.code_dtype) if dtype.group == 1 and dtype.bits <= 32 else dtype
 
 
 def _as_batch(shape: tuple[int, ...]) -> tuple[int, ...]:

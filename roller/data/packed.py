@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from roller.data import storing
-from roller.data.arrays import flat_bytes, host_array, on_device
+from roller.data.arrays import flat_bytes, host_array, is_torch, on_device
 from roller.data.bits import byte_count
 from roller.data.tracing import is_being_traced, untraced
 from roller.ops.errors import RollerError
@@ -145,6 +145,8 @@ class Packed:
 
     @untraced
     def copy(self) -> "Packed":
+        if is_torch(self.data):  # whose deep copy takes all the storage that it is a view of
+            return Packed(self.data.clone(), self.shape, self.dtype, self.layout)
         return copy.deepcopy(self)
 
     @untraced

@@ -15,7 +15,7 @@ def signature(x: Any, *arguments: object) -> Hashable | None:
     """All that decides a call on a contiguous torch tensor on a device, or a Packed of one; None for anything else."""
     if isinstance(x, Packed):
         x, arguments = x.data, (x.shape, x.dtype, x.layout, *arguments)
-    if not is_torch(x) or x.is_cpu or not x.is_contiguous():
+    if not is_torch(x) or x.is_cpu or not x.is_contiguous() or x.is_neg():
         return None
     return (x.shape, x.dtype, x.device, *arguments) if all(argument.__hash__ for argument in arguments) else None
 

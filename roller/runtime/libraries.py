@@ -69,6 +69,8 @@ class _Torch(Library):
         return (self._vendor, array.get_device()) if array.is_cuda else None
 
     def locate(self, array: Any) -> tuple[View, int]:
+        if array.is_neg():
+            raise RollerError("a tensor on the GPU is a negated view of its memory: pass its .resolve_neg()")
         name = str(array.dtype).removeprefix("torch.")
         return View(tuple(array.shape), array.stride(), name, self.place(array)), array.data_ptr()
 

@@ -41,7 +41,7 @@ def sign(values: Iterable[Any], key: list[Any]) -> list[Any] | None:
             if not value.is_cuda:
                 return None
             word = value.data_ptr()
-            key += (value.shape, value.stride(), value.dtype, value.get_device(), word & 15, not word)
+            key += (value.shape, value.stride(), value.dtype, value.get_device(), value.is_neg(), word & 15, not word)
         elif kind is Packed:
             if not (form := value.__dict__.get("_launch_form") or _form_of(value)):
                 return None

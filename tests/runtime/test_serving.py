@@ -83,6 +83,27 @@ def a_layer_may_be_assigned_strided_weights(torch, driver):
     assert torch.equal(layer(x), before)
 
 
+def a_shard_keeps_only_its_own_memory(torch, driver):
+    from roller.torch import MXLinear
+
+    for part in MXLinear.from_linear(torch.nn.Linear(64, 256)).shard(1, 4).buffers():
+        assert part.untyped_storage().nbytes() == part.nbytes
+
+
+def a_remembered_call_still_notices_unusual_tensors(torch, driver):
+    x, scales = torch.ones(4, 32), torch.full((4, 4), 2.0)
+    elements, _ = roller.quantize(x, "fp8")
+    assert torch.equal(roller.dequantize(elements, scales[:1, 3]), 2 * torch.tensor(elements.values()).float())
+    assert (roller.dequantize(*roller.quantize(torch._neg_view(x), "fp8")) == -1).all()
+    roller.matmul(x, x.T)
+    with pytest.raises(roller.RollerError, match="resolve_neg"):
+        roller.matmul(torch._neg_view(x), x.T)
+    freed = torch.ones(4, 32)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(roller.RollerError, match="has no memory"):
+        roller.quantize(freed, "fp8")
+
+
 def serve(folder):
     torch, driver = interpreted_cuda.start(folder)
     torch.manual_seed(0)
@@ -92,6 +113,8 @@ def serve(folder):
         a_repeated_preswizzle_pads_as_the_first_did,
         weights_may_be_offloaded,
         a_layer_may_be_assigned_strided_weights,
+        a_shard_keeps_only_its_own_memory,
+        a_remembered_call_still_notices_unusual_tensors,
     ):
         story(torch, driver)
 
