@@ -72,6 +72,7 @@ class Target:
     chiplets: int = 1
     bytes_per_clock: float = 1500  # from memory, for the whole card
     experimental: bool = False
+    longest_epilogue: int = 0  # a lane's results times the job's values, past which LLVM takes minutes; 0: no limit
     # Each (operation, result type, operand types) that has a shorter form for scales below 2.
     shortcuts: frozenset[tuple[object, ...]] = field(default=frozenset(), repr=False)
 

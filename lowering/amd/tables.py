@@ -119,6 +119,7 @@ GFX1250 = AmdTarget(
     chiplets=8,
     bytes_per_clock=8000,
     experimental=True,
+    longest_epilogue=6144,
     eight_bit=(FP8, BF8),
     rounds_to_bf16=True,
     # Zeroes s[64:65], then v_nop and global_prefetch_b8: it avoids a hardware fault that LLVM 22 does not know of.

@@ -20,6 +20,7 @@ _LINE_BYTES = 128  # of the caches
 _MOST_LOADS_IN_A_LINE = 32
 _OTHER_REGISTERS = 40
 _MANY_SUMS = 256
+_SMALL_TILE = 128 * 128
 
 
 def lockstep_candidates(
@@ -44,6 +45,9 @@ def lockstep_candidates(
             workgroup_remap_xcc=target.chiplets > 1,
             unroll_k=asked.prefetch_in_flight,  # sets of registers take turns without moves only in a loop that long
         )
+        is_slow_to_compile = 0 < target.longest_epilogue < mac_m * mac_n // tile.threads * len(job.values)
+        if is_slow_to_compile and mac_m * mac_n > _SMALL_TILE and not asked.given:
+            continue
         depth = asked.mac_k or (8 if is_fma else _depth(job, target, instruction, tile))
         if depth:
             yield from _scheduled(job, target, instruction, tile.completed(mac_k=depth))

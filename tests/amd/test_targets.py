@@ -9,7 +9,7 @@ import pytest
 import roller
 from roller.lowering import targets
 from roller.lowering.amd.tables import AMD_TARGETS
-from roller.ops import BlockScale, Command, E_Cvt, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor, layouts
+from roller.ops import BlockScale, Command, E_Cvt, SubTileTranspose, T_Mul, T_Store_Tiled, Tensor, gelu, layouts
 from roller.ops.types import E8M0, data_type
 from roller.testing import check
 from tests.lowering.gemms import gemm
@@ -152,3 +152,17 @@ def test_scales_that_a_whole_wave_shares_still_sit_in_vector_registers(target, b
     b = cmd.add(BlockScale(cmd.add(Tensor("B", "fp4", "N")), scales, block))
     cmd.add(T_Store_Tiled(a @ b, cmd.add(Tensor("D"))))
     assert "scale" in instruction_run(cmd, target, sizes=(16, 256, 256))
+
+
+def test_gfx1250_takes_a_smaller_tile_for_a_long_epilogue_which_llvm_is_slow_on():
+    def tile(steps):
+        cmd = Command()
+        x = cmd.add(Tensor("A", "bf16")) @ cmd.add(Tensor("B", "bf16", "N"))
+        for _ in range(steps):
+            x = gelu(x)
+        cmd.add(T_Store_Tiled(x, cmd.add(Tensor("D"))))
+        program = roller.compile(cmd, "gfx1250")
+        chosen = program.specialise(program.described_call).stages[-1][0][0].parameters
+        return chosen.mac_m * chosen.mac_n
+
+    assert tile(0) == tile(1) > tile(4) > tile(8) == tile(20)
